@@ -1,0 +1,84 @@
+"""Take a value from an accurate formula and its derivatives from a smooth one.
+
+Factors have no derivative where singular values repeat or vanish, though the results built
+from them do. So factors are frozen, and these tools attach the right derivatives, to any order.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def _graft(value: Array, smooth: Array) -> Array:
+    return value
+
+
+@_graft.defjvp
+def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _graft(*primals), tangents[1]
+
+
+def graft(value: Array, smooth: Array) -> Array:
+    """`value` with the derivatives of `smooth`, which is dead code until one is taken."""
+    return _graft(lax.stop_gradient(value), smooth)
+
+
+def derivative_only(smooth: Array) -> Array:
+    """Zero, with the derivatives of `smooth`."""
+    return graft(jnp.zeros_like(smooth), smooth)
+
+
+def not_negative(x: Array) -> Array:
+    """For a sum of squares that rounding alone can push below zero. NaN stays NaN."""
+    return graft(jnp.maximum(x, 0), x)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose derivative at zero is zero rather than NaN."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The tangent of `fn(*primals)`, tracing nothing for leaves with a symbolic zero tangent."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return fn(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+def blend(sharp: Callable[..., Array], smooth: Callable[..., Array], a: Array, *rest: Any) -> Array:
+    """Two forms of one function of `(a, *rest)` that acts on each penalty in `a` separately.
+
+    `sharp` gives the value and the derivatives in `a`; `smooth` gives all others.
+    """
+
+    def slope(fn: Callable[..., Array], a: Array, *rest: Any) -> Array:
+        return jax.jvp(lambda a: fn(a, *rest), (a,), (jnp.ones_like(a),))[1]
+
+    @jax.custom_jvp
+    def blended(a: Array, rest: Any) -> Array:
+        return sharp(a, *rest)
+
+    @partial(blended.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        (a, rest), (da, drest) = primals, tangents
+        terms = []
+        if not isinstance(da, SymbolicZero):
+            terms.append(da * blend(partial(slope, sharp), partial(slope, smooth), a, *rest))
+        if not all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(drest)):
+            terms.append(jvp_of_perturbed(partial(smooth, a), rest, drest))
+        value = blended(a, rest)
+        return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
+
+    return blended(a, rest)

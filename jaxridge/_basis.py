@@ -1,0 +1,170 @@
+"""Find a basis in which a ridge problem is diagonal for every λ. Nothing here is differentiated.
+
+With Xc the centred rows, W the weights and a = nλ, the basis gives
+
+    coef = right diag(r) readᵀ y,    fitted = write diag(r) readᵀ y,    r = 1 / (alive + a·stiffness)
+
+For the plain penalty and an SVD √W Xc = U S Vᵀ, `right` is V/S, `write` is U/√W, `read` is √W U
+and `stiffness` is 1/S². Null directions stay in the basis, since derivatives move into them.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxridge._cholesky import cholesky, condition_limit
+from jaxridge._linalg import fall_back, gram, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._svd import Svd, column_norms, decompose, reflect
+
+
+class Basis(NamedTuple):
+    right: Array  # (p, k)
+    # (n, k): `write` where alive. A dual basis keeps its null directions here too.
+    span: Array
+    # (n, k) in a dual basis. In a primal one it is W·write and not stored.
+    read: Array | None
+    alive: Array  # (k,): 1, or 0 for a null direction
+    stiffness: Array  # (k,): 0 for an unpenalised direction
+    rounding: Array  # how far readᵀ write may be from diagonal
+    free_logdet: Array  # of the unpenalised directions' Gram matrix
+    # How many directions neither the data nor the penalty constrains.
+    undetermined: Array
+
+
+def penalty_gram(tikhonov: Array | None, like: Array) -> Array:
+    """ΓᵀΓ, with the shape and type of `like`."""
+    if tikhonov is None:
+        return jnp.eye(len(like), dtype=like.dtype)
+    return jnp.diag(tikhonov**2) if tikhonov.ndim == 1 else gram(tikhonov)
+
+
+def apply_tikhonov(tikhonov: Array | None, coef: Array) -> Array:
+    return weigh(tikhonov, coef) if tikhonov is None or tikhonov.ndim == 1 else matmul(tikhonov, coef)
+
+
+def primal_basis(
+    rows: Array, weights: Array | None, tikhonov: Array | None, all_penalised: bool
+) -> Basis:
+    """p directions that span the coefficients."""
+    n, p = rows.shape
+    Z = pad_to(weigh(sqrt_or_none(weights), rows), p)
+    if all_penalised:
+        basis = _plain_basis(decompose(Z if tikhonov is None else Z / tikhonov[None]), tikhonov)
+    else:
+        assert tikhonov is not None
+        basis = _basis_with_free_directions(Z, tikhonov)
+    left = basis.span[:n] * basis.alive[None]
+    return basis._replace(span=_unweighted(left, rows, basis.right, weights))
+
+
+def dual_basis(rows: Array, weights: Array | None, diagonal: Array | None, centres: bool) -> Basis:
+    """One direction for each row, less the constant one that centring removes."""
+    root = jnp.ones(len(rows), rows.dtype) if weights is None else jnp.sqrt(weights)
+    Z = weigh(sqrt_or_none(weights), rows if diagonal is None else rows / diagonal[None])
+    if centres:
+        constant = root / jnp.sqrt((root**2).sum())
+        svd = decompose(reflect(constant, Z)[1:])
+        svd = svd._replace(left=reflect(constant, jnp.pad(svd.left, ((1, 0), (0, 0)))))
+    else:
+        svd = decompose(Z)
+    basis = _plain_basis(svd, diagonal)
+    right = basis.right * basis.alive[None]
+    if weights is None:
+        return basis._replace(right=right, read=svd.left)
+    # Rows of weight zero are predicted but not read, which shears the basis.
+    scale = jnp.where(weights > 0, root, 1)
+    shear = jnp.where((weights > 0)[:, None], 0, matmul(rows, right))
+    read = weigh(scale, svd.left - matmul(svd.left, matmul(shear.T, svd.left)))
+    return basis._replace(right=right, span=weigh(1 / scale, svd.left) + shear, read=read)
+
+
+def basis_for_one_penalty(
+    rows: Array, weights: Array | None, tikhonov: Array | None, all_penalised: bool, a: Array
+) -> Basis:
+    """A primal basis that is diagonal at this `a` alone, from a Cholesky factor if it is safe."""
+    data = gram(weigh(sqrt_or_none(weights), rows))
+    factor = cholesky(data + a * penalty_gram(tikhonov, data))
+
+    def triangular() -> Basis:
+        ones, zero = jnp.ones(len(data), data.dtype), jnp.zeros((), data.dtype)
+        span = matmul(rows, factor.inverse)
+        return Basis(factor.inverse, span, None, ones, 0 * ones, zero, zero, zero)
+
+    unsafe = (factor.condition > condition_limit(data)) & ~jnp.isnan(a)
+    return fall_back(unsafe, lambda: primal_basis(rows, weights, tikhonov, all_penalised), triangular)
+
+
+def _unweighted(left: Array, rows: Array, right: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return left
+    counted = (weights > 0)[:, None]
+    return jnp.where(counted, weigh(weights**-0.5, left), matmul(rows, right))
+
+
+def _reciprocals(values: Array) -> tuple[Array, Array]:
+    """Which singular values are alive, and 1/value. Null directions borrow the smallest one."""
+    alive = values > 0
+    smallest = jnp.where(alive.any(), jnp.where(alive, values, jnp.inf).min(), 1)
+    return alive.astype(values.dtype), 1 / jnp.where(alive, values, smallest)
+
+
+def _stiffness(reciprocal: Array) -> Array:
+    return jnp.minimum(reciprocal**2, jnp.finfo(reciprocal.dtype).max)
+
+
+def _plain_basis(svd: Svd, diagonal: Array | None) -> Basis:
+    alive, reciprocal = _reciprocals(svd.values)
+    right = weigh(None if diagonal is None else 1 / diagonal, svd.right * reciprocal[None])
+    zero = jnp.zeros((), alive.dtype)
+    stiffness = _stiffness(reciprocal)
+    return Basis(right, svd.left, None, alive, stiffness, svd.rounding, zero, zero)
+
+
+def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
+    """Reduce any Γ to the plain penalty on what is left of Z once Γ's null space is fitted."""
+    p = Z.shape[1]
+    if tikhonov.ndim == 1:
+        strengths, axes = jnp.abs(tikhonov), None
+    else:
+        _, strengths, axes, _ = decompose(pad_to(tikhonov, p))
+    free = strengths == 0
+    unit = jnp.where(free, 1, 1 / strengths)
+    standard = (Z if axes is None else matmul(Z, axes)) * unit[None]
+
+    def with_free() -> Basis:
+        norms = column_norms(Z)
+        norms = unit * (norms if axes is None else column_norms(norms[:, None] * axes))
+        fixed = decompose(jnp.where(free[None], standard, 0), norms)
+        fixed_alive, fixed_reciprocal = _reciprocals(fixed.values)
+        fixed_left = fixed.left * fixed_alive[None]
+        penalised = jnp.where(free[None], 0, standard)
+        rest = penalised - matmul(fixed_left, matmul(fixed_left.T, penalised))
+        rest -= matmul(fixed_left, matmul(fixed_left.T, rest))
+        # The free directions go back in above all others, so one SVD keeps the two kinds apart.
+        top = 2 * column_norms(column_norms(penalised)[:, None])[0]
+        top = jnp.where(top > 0, top, 1)
+        svd = decompose(rest + top * matmul(fixed_left, fixed.right.T), jnp.where(free, 0, norms))
+        alive, reciprocal = _reciprocals(svd.values)
+        is_free = svd.values > 0.75 * top
+        right = jnp.where(free[:, None] | is_free[None], 0, svd.right * reciprocal[None])
+        left = svd.left * alive[None]
+        missing = matmul(fixed_left.T, left - matmul(penalised, right))
+        right += matmul(jnp.where(free[:, None], fixed.right, 0), weigh(fixed_reciprocal, missing))
+        return Basis(
+            right,
+            left,
+            None,
+            alive,
+            jnp.where(is_free, 0, _stiffness(reciprocal)),
+            2 * svd.rounding,
+            -2 * (fixed_alive * jnp.log(fixed_reciprocal)).sum(),
+            free.astype(Z.dtype).sum() - fixed_alive.sum(),
+        )
+
+    def without_free() -> Basis:
+        return _plain_basis(decompose(standard), None)
+
+    basis = fall_back(free.any(), with_free, without_free)
+    right = weigh(unit, basis.right)
+    return basis._replace(right=right if axes is None else matmul(axes, right))

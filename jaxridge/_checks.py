@@ -1,0 +1,167 @@
+"""Turn what users pass into arrays, and refuse bad shapes and values."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+Shape = tuple[int, ...]
+T = TypeVar("T")
+
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+_NOT_NEGATIVE = frozenset({"lam", "lams", "weights", "noise_var", "var_y"})
+
+
+def static_field(**options: Any) -> Any:
+    """A dataclass field that is part of a pytree's structure rather than a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A real JAX or NumPy array. Host data stays on the host, in the precision it came in."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        if hasattr(value, "toarray"):
+            raise ValueError(f"{name} is sparse; pass a dense array, such as {name}.toarray()")
+        if value is None:
+            raise ValueError(f"{name} must be an array of numbers, not None")
+        if isinstance(value, list | tuple) and is_traced(value):
+            return jnp.asarray(value)
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            value = value.astype(FLOAT64).filled(np.nan)
+        elif not isinstance(value, jax.Array):
+            value = np.asarray(value)
+        if value.dtype.kind in "OUS":
+            value = value.astype(FLOAT64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if value.dtype.kind in "cmM":
+        raise ValueError(f"{name} must hold real numbers, not {value.dtype}")
+    return value
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """float64 if JAX allows it and some array is float64 or integer; otherwise float32."""
+    single = all(x.dtype.kind in "fV" and x.dtype.itemsize <= 4 for x in arrays)
+    return FLOAT32 if single else np.dtype(jax.dtypes.canonicalize_dtype(FLOAT64))
+
+
+def cast(name: str, value: Any, dtype: np.dtype) -> Any:
+    array = as_array(name, value)
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def require_shape(name: str, shape: Shape, allowed: list[Shape], reason: str) -> None:
+    if shape not in allowed:
+        expected = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name} has shape {shape}, but {reason}, so it must be {expected}")
+
+
+def require_axes(name: str, shape: Shape, *layouts: str) -> None:
+    """Each layout names its axes, as in "n, p"; none may be empty."""
+    expected = " or ".join(f"({layout})" for layout in layouts)
+    if len(shape) not in [len(layout.rstrip(",").split(",")) for layout in layouts]:
+        raise ValueError(f"{name} has shape {shape}, but it must be {expected}")
+    if 0 in shape:
+        raise ValueError(f"{name} has shape {shape}: it is empty, and must be {expected}")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a concrete integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _named_arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "checked_inputs"):
+        for inner_name, inner in value.checked_inputs().items():
+            yield from _named_arrays(inner_name or name, inner)
+    else:
+        yield from ((name, leaf) for leaf in jax.tree.leaves(value) if leaf.dtype.kind == "f")
+
+
+def require_values(**inputs: Any) -> None:
+    """Raise for the first bad value among the inputs that are concrete."""
+    for name, array in (pair for item in inputs.items() for pair in _named_arrays(*item)):
+        if isinstance(array, Tracer):
+            continue
+        values = np.asarray(array)
+        if not np.isfinite(values).all():
+            where = tuple(map(int, np.argwhere(~np.isfinite(values))[0]))
+            place = f", first at index {where}" if where else ""
+            raise ValueError(f"{name} is not finite: it holds NaN or infinity{place}")
+        if name in _NOT_NEGATIVE and (values < 0).any():
+            raise ValueError(f"{name} must not be negative, but it holds {values.min():g}")
+        if name == "weights" and not values.any():
+            raise ValueError("weights are all zero, which leaves no rows")
+
+
+def values_are_good(**inputs: Any) -> Array:
+    """The traced form of `require_values`."""
+    good = jnp.asarray(True)
+    for name, array in (pair for item in inputs.items() for pair in _named_arrays(*item)):
+        good &= jnp.isfinite(array.sum())  # much faster than testing each entry
+        if name in _NOT_NEGATIVE:
+            good &= (array >= 0).all()
+        if name == "weights":
+            good &= (array > 0).any()
+    return good
+
+
+def poison(tree: T, good: Array) -> T:
+    """NaN unless `good`. A product, since `where` would leave a zero gradient."""
+    return jax.tree.map(lambda x: x * jnp.where(good, 1, jnp.nan).astype(x.dtype), tree)
+
+
+def checked(
+    *static: str, undefined: str | None = None, spoil: Callable[[Any, Array], Any] = poison
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Jit a function of keyword arguments, so that bad values raise, or under a trace give NaN.
+
+    The test runs on the device beside the work; the host looks for the cause only if it fails.
+    NaN enters through `lam` where there is one, so a bad entry of a grid spoils only itself;
+    otherwise `spoil` puts it into the result.
+    With `undefined`, NaN from good concrete input raises that message.
+    """
+
+    def decorate(core: Callable[..., T]) -> Callable[..., T]:
+        def arrays_of(inputs: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in inputs.items() if name not in static}
+
+        @functools.partial(jax.jit, static_argnames=static)
+        def compiled(**inputs: Any) -> tuple[T, Array]:
+            arrays = arrays_of(inputs)
+            lam = arrays.pop("lam", None)
+            good = values_are_good(**arrays)
+            if lam is None:
+                result = spoil(core(**inputs), good)
+            else:
+                each = good & jnp.isfinite(lam) & (lam >= 0)
+                result, good = core(**{**inputs, "lam": poison(lam, each)}), each.all()
+            if undefined:
+                good &= values_are_good(result=result)
+            return result, good
+
+        @functools.wraps(core)
+        def call(**inputs: Any) -> T:
+            result, good = compiled(**inputs)
+            if isinstance(good, Tracer) or not good:
+                arrays = arrays_of(inputs)
+                require_values(**arrays)
+                if not isinstance(good, Tracer) and not is_traced(arrays):
+                    raise ValueError(undefined or "the input is too large for its precision")
+            return result
+
+        return call
+
+    return decorate

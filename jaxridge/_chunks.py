@@ -1,0 +1,43 @@
+"""Map over a long axis in pieces, so that memory stays bounded, under `grad` too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Temporaries of about this many numbers stay in cache on a CPU and still fill a GPU.
+_NUMBERS_AT_ONCE = {"cpu": 2**21}
+_NUMBERS_ON_AN_ACCELERATOR = 2**27
+
+
+def even_size(total: int, most: int) -> int:
+    """The size, at most `most`, that splits `total` into the fewest pieces with least padding."""
+    pieces = -(-total // max(most, 1))
+    return -(-total // pieces)
+
+
+def map_chunks(fn: Callable[[Any], Any], xs: Any, most: int) -> Any:
+    """`fn` maps leading axes to leading axes; give it at most `most` entries at a time.
+
+    The last chunk repeats the final entry, since a remainder would compile `fn` twice.
+    """
+    total = len(jax.tree.leaves(xs)[0])
+    size = even_size(total, most)
+    if size == total:
+        return fn(xs)
+    count = -(-total // size)
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, count * size - total)] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        return padded.reshape(count, size, *x.shape[1:])
+
+    results = lax.map(jax.checkpoint(fn, prevent_cse=False), jax.tree.map(split, xs))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:total], results)
+
+
+def map_penalties(fn: Callable[[Array], Any], a: Array, numbers_each: int) -> Any:
+    """Apply `fn` to a grid of penalties, each of which needs about `numbers_each` temporaries."""
+    budget = _NUMBERS_AT_ONCE.get(jax.default_backend(), _NUMBERS_ON_AN_ACCELERATOR)
+    return map_chunks(fn, a, budget // numbers_each)

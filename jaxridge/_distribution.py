@@ -1,0 +1,161 @@
+"""The law of the ridge estimator over the training noise: Theorem 2.3 and Corollary 2.6."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from jaxridge._autodiff import safe_sqrt
+from jaxridge._centring import Table
+from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape, static_field
+from jaxridge._design import Design, factored, read_regression
+from jaxridge._linalg import einsum, epsilon, matmul
+from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._results import hidden_field, pytree
+from jaxridge._root import root_of_covariance
+
+
+@pytree
+class EstimatorDistribution:
+    """The matrix normal law Cov(coef[i, s], coef[j, t]) = row_cov[i, j] · col_cov[s, t].
+
+    `mean` is shaped like `Fit.coef`. `col_cov` is `(q, q)`, or a scalar for a single target.
+
+    >>> ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01)
+    EstimatorDistribution(mean=float32[5], col_cov=0.01)
+    """
+
+    mean: Array
+    col_cov: Array
+    # coef = gain @ y, `lam.shape + (p, n)`: a root of `row_cov` that exists when that is singular.
+    gain: Array = hidden_field()
+    target_axes: int = static_field(repr=False)
+
+    @property
+    def row_cov(self) -> Array:
+        """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n."""
+        return matmul(self.gain, self.gain.mT)
+
+    @property
+    def std(self) -> Array:
+        """Each coefficient's standard deviation, shaped like `mean`."""
+        rows = (self.gain**2).sum(-1)
+        if self.target_axes == 0:
+            return safe_sqrt(rows * self.col_cov)
+        return safe_sqrt(einsum("...p,q->...pq", rows, jnp.diagonal(self.col_cov)))
+
+    def bias(self, coef: Any) -> Array:
+        """`mean` less true coefficients: B_λ in Theorem 2.3, B in Corollary 2.6.
+
+        >>> ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01).bias(jnp.ones(5)).shape
+        (5,)
+        """
+        return self.mean - self._read_coef(coef)
+
+    def interval(self, level: Any = 0.95, *, around: Any = None) -> tuple[Array, Array]:
+        """Lower and upper ends that hold each estimated coefficient with probability `level`.
+
+        Put `around` a fitted `coef`, they are confidence intervals for `mean`; around
+        `coef - bias(B)`, for B.
+
+        >>> lower, upper = ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01).interval(0.9)
+        >>> bool((lower < upper).all())
+        True
+        """
+        level = cast("level", level, self.mean.dtype)
+        require_shape("level", level.shape, [()], "it is one probability")
+        if not is_traced(level) and not 0 < float(level) < 1:
+            raise ValueError(f"level must lie strictly between 0 and 1, not {float(level):g}")
+        middle = self.mean if around is None else self._read_coef(around)
+        half = -ndtri((1 - poison(jnp.asarray(level), level > 0)) / 2) * self.std
+        return middle - half, middle + half
+
+    def sample(self, key: Array, shape: int | Shape = ()) -> Array:
+        """Draws of the coefficients: `shape + mean.shape`.
+
+        >>> law = ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01)
+        >>> law.sample(jax.random.key(0), (100,)).shape
+        (100, 5)
+        """
+        return _sample(self, key, as_shape(shape))
+
+    def _read_coef(self, coef: Any) -> Array:
+        coef, shape = cast("coef", coef, self.mean.dtype), self.mean.shape
+        allowed = [shape, shape[len(shape) - 1 - self.target_axes :]]
+        require_shape("coef", coef.shape, allowed, f"mean has shape {shape}")
+        return jnp.broadcast_to(coef, shape)
+
+
+def estimator_distribution(
+    X: Any,
+    mean: Any,
+    lam: Any,
+    *,
+    noise_cov: Any,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> EstimatorDistribution:
+    """The distribution of the coefficients, given `X`, when y is `mean` plus Gaussian noise.
+
+    `mean` is `(n,)` or `(n, q)`. `noise_cov` is the covariance of one row's noise: `(q, q)`, a
+    diagonal `(q,)` or a scalar.
+
+    >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=jnp.eye(3)).row_cov.shape
+    (5, 5)
+    """
+    source, targets = read_regression(X, "mean", mean, intercept, weights, tikhonov)
+    shape, dtype = targets.values.shape, targets.values.dtype
+    noise = cast("noise_cov", noise_cov, dtype)
+    require_shape("noise_cov", noise.shape, [(), shape[1:], 2 * shape[1:]], f"mean has shape {shape}")
+    return _distribution(X=source, mean=targets, lam=read_lam(lam, dtype), noise_cov=noise)
+
+
+def as_shape(shape: int | Shape) -> Shape:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+@checked(undefined="noise_cov is not a covariance: it is negative, indefinite or asymmetric")
+def _distribution(X: Problem | Design, mean: Table, lam: Array, noise_cov: Array) -> EstimatorDistribution:
+    (flat, grid), targets = flat_grid(lam), mean.values.shape[1:]
+    design = factored(X, flat)
+    y, maps = design.centred_targets(mean)[0], design.maps()
+    if noise_cov.ndim == 2:
+        valid = root_of_covariance(noise_cov, noise_cov[:, :0], noise_cov[0, :0])[1]
+    else:
+        valid = (noise_cov >= 0).all()
+        noise_cov = jnp.diag(jnp.broadcast_to(noise_cov, targets)) if targets else noise_cov
+    inverse = design.inverse(maps, poison(design.total * flat, valid))
+    coef, gain = (
+        einsum("pk,lkc->lpc", maps.right, inverse.solve(B))
+        for B in (matmul(maps.read.T, y), maps.read.T)
+    )
+    return EstimatorDistribution(
+        coef.reshape(*grid, -1, *targets),
+        poison(noise_cov, valid),
+        gain.reshape(grid + gain.shape[1:]),
+        len(targets),
+    )
+
+
+def semidefinite_cholesky(cov: Array) -> Array:
+    """A differentiable U with UᵀU = cov. Where cov is singular, rows of U are zero."""
+    floor = 4 * len(cov) * epsilon(cov) * jnp.diagonal(cov)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        spent = rest[j, j] <= floor[j]
+        row = jnp.where(spent, 0, rest[j] / jnp.sqrt(jnp.where(spent, 1, rest[j, j])))
+        return rest - row[:, None] * row[None], row
+
+    return lax.scan(eliminate, (cov + cov.T) / 2, jnp.arange(len(cov)))[1]
+
+
+@jax.jit(static_argnames="shape")
+def _sample(law: EstimatorDistribution, key: Array, shape: Shape) -> Array:
+    root = semidefinite_cholesky(jnp.atleast_2d(law.col_cov))
+    gain = law.gain.reshape(-1, *law.gain.shape[-2:])
+    noise = matmul(jax.random.normal(key, (*shape, gain.shape[2], len(root)), gain.dtype), root)
+    draws = einsum("lpn,...nq->...lpq", gain, noise).reshape(shape + law.mean.shape)
+    return draws + jnp.broadcast_to(law.mean, draws.shape)

@@ -1,0 +1,223 @@
+"""The exact training and testing error: Theorems 3.1 and 3.3, in square-root form."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxridge._autodiff import not_negative, safe_sqrt
+from jaxridge._centring import Table
+from jaxridge._checks import checked
+from jaxridge._chunks import map_penalties
+from jaxridge._design import Design, factored, read_regression
+from jaxridge._inverse import Inverse, trace_of_sandwich
+from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._moments import Moments, require_moments
+from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_noise
+from jaxridge._residuals import Residuals
+from jaxridge._results import pytree
+from jaxridge._root import Root
+
+
+@pytree
+class Errors:
+    """Mean squared errors, exact over the noise: `test = bias2 + variance + noise`.
+
+    All five fields have one shape, `lam.shape + mean.shape[1:]`. `bias2` is the test error of
+    the mean fit without test noise, `variance` is what training noise adds to it, and `noise`
+    is the test population's `noise_var`.
+
+    >>> ridge.errors(X, mean, jnp.array([0.1, 1.0]), noise_var=0.01, test=population).test.shape
+    (2,)
+    """
+
+    train: Array
+    test: Array
+    bias2: Array
+    variance: Array
+    noise: Array
+
+
+def errors(
+    X: Any,
+    mean: Any,
+    lam: Any,
+    *,
+    noise_var: Any,
+    test: Moments,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> Errors:
+    """The expected training and testing error of the ridge fit on this design.
+
+    `X` is `(n, p)`; `mean`, `(n,)` or `(n, q)`, is E[y | x] at its rows; `noise_var` is a scalar,
+    per target or per row; `test` is the population that the fit is tested on.
+
+    >>> ridge.errors(X, mean, 0.1, noise_var=0.01, test=population)
+    Errors(train=0.06..., test=0.1..., bias2=0.1..., variance=0.00..., noise=0.01)
+    """
+    return _errors(**_read(X, mean, lam, noise_var, test, intercept, weights, tikhonov))
+
+
+def error_spread(
+    X: Any,
+    mean: Any,
+    lam: Any,
+    *,
+    noise_var: Any,
+    test: Moments,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> Array:
+    """The standard deviation of the test error over Gaussian training noise, given `X`.
+
+    Arguments and shape are those of `errors(...).test`, which is the mean.
+
+    >>> ridge.error_spread(X, mean, 0.1, noise_var=0.01, test=population).shape
+    ()
+    """
+    return _error_spread(**_read(X, mean, lam, noise_var, test, intercept, weights, tikhonov))
+
+
+def _read(
+    X: Any, mean: Any, lam: Any, noise_var: Any, test: Any, intercept: str, weights: Any, tikhonov: Any
+) -> dict[str, Any]:
+    source, targets = read_regression(X, "mean", mean, intercept, weights, tikhonov)
+    shape, dtype = targets.values.shape, targets.values.dtype
+    require_moments("test", test, source.shape[1], shape[1:], f"X has shape {source.shape} and mean {shape}")
+    noise = read_noise(noise_var, "mean", shape, dtype)
+    return dict(X=source, mean=targets, lam=read_lam(lam, dtype), noise_var=noise, test=test.astype(dtype))
+
+
+class _Population(NamedTuple):
+    """Test moments in the design's basis, about the point that predictions start from."""
+
+    root: Root  # its last row is the mean
+    # Whether predictions include the mean of the training targets, and so its noise.
+    adds_mean: bool
+
+
+def _tested_on(design: Design, test: Moments, centre_y: Array) -> _Population:
+    fitted = design.intercept == "fit"
+    centres = (design.centre, centre_y) if fitted else (0 * design.centre, 0 * centre_y)
+    return _Population(test.about(*centres).in_basis(design.maps().right), fitted)
+
+
+def _origin(design: Design, centre_y: Array) -> _Population:
+    """The point x = 0, y = 0. The squared error there is what dropping the intercept adds."""
+    x, y = -design.centre.sum(0, keepdims=True), -centre_y.sum(0, keepdims=True)
+    return _Population(Root(matmul(x, design.maps().right), y, jnp.zeros_like(y[0])), True)
+
+
+def _mean_noise(design: Design, inverse: Inverse, noise: Array | None) -> tuple[Array, Array]:
+    """The variance of the training mean, and its covariance `(L, k)` with the solution."""
+    shares = design.shares()
+    if noise is None and design.weights is None:
+        return (shares**2).sum(), jnp.zeros_like(inverse.diagonal[..., 0])
+    cross = matmul(design.maps().read.T, weigh(noise, shares)[:, None])
+    return weigh(noise, shares**2).sum(), inverse.solve(cross)[..., 0]
+
+
+def _variance(design: Design, a: Array, population: _Population, noise: Array | None) -> Array:
+    """What noise of these variances in the training rows, or of 1, adds to the error: `(L,)`."""
+    maps = design.maps()
+    inverse = design.inverse(maps, a)
+    diagonal = design.spectral and noise is None and design.weights is None
+    variance = trace_of_sandwich(inverse, design.noise_gram(maps, noise), population.root.xx(), diagonal)
+    if population.adds_mean:
+        own, shared = _mean_noise(design, inverse, noise)
+        variance += own + 2 * matmul(shared, population.root.x[-1])
+    return not_negative(variance)
+
+
+def _per_target(of_noise: Any, noise_var: Array, y: Table) -> Array:
+    """Apply `of_noise`, which takes one target's variances by row or None for 1, to all."""
+    if noise_var.ndim < y.values.ndim:
+        return of_noise(None)[..., None] * noise_var.reshape(1, -1)
+    return jax.vmap(of_noise, 1, -1)(noise_var.reshape(len(noise_var), -1))
+
+
+def exact_errors(design: Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> tuple[Array, Array, Array]:
+    """Training error, squared bias and variance, each `(L, q)`, for a flat grid."""
+    y, centre_y = design.centred_targets(mean)
+    maps, residuals = design.maps(), Residuals.of(design, y)
+    along = matmul(maps.read.T, y)
+    population, origin = _tested_on(design, test, centre_y), _origin(design, centre_y)
+    a = design.total * lam
+
+    def biases(a: Array) -> tuple[Array, Array]:
+        x = design.inverse(maps, a).solve(along)
+        train = residuals.sum_of_squares(a)[:, 0] / design.total
+        if design.intercept == "drop":
+            train += origin.root.squared_error(x)
+        return train, population.root.squared_error(x)
+
+    def training_noise(noise: Array | None) -> Array:
+        train = residuals.noise_energy(a, noise)[:, 0, 0] / design.total
+        return train + _variance(design, a, origin, noise) if design.intercept == "drop" else train
+
+    train, bias2 = map_penalties(biases, a, (len(population.root.x) + len(along)) * y.shape[1])
+    train += _per_target(training_noise, noise_var, mean)
+    variance = _per_target(lambda noise: _variance(design, a, population, noise), noise_var, mean)
+    return train, bias2, jnp.broadcast_to(variance, bias2.shape)
+
+
+def assemble(train: Array, bias2: Array, variance: Array, noise: Array) -> Errors:
+    # The product carries a NaN, which marks bad input, into the one field that no λ enters.
+    noise = jnp.broadcast_to(noise, bias2.shape) + 0 * bias2
+    return Errors(train, bias2 + variance + noise, bias2, variance, noise)
+
+
+@checked()
+def _errors(X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> Errors:
+    flat, grid = flat_grid(lam)
+    parts = exact_errors(factored(X, flat), mean, flat, noise_var, test)
+    train, bias2, variance = (x.reshape(grid + test.targets) for x in parts)
+    return assemble(train, bias2, variance, test.noise_var)
+
+
+@checked()
+def _error_spread(X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> Array:
+    """The error is quadratic in the Gaussian vector u = (solution, training mean).
+
+    With C the second moments of what multiplies u, g the error's half gradient and V the
+    covariance of u, its variance is 4 gᵀVg + 2 tr(CVCV).
+    """
+    flat, grid = flat_grid(lam)
+    design = factored(X, flat)
+    y, centre_y = design.centred_targets(mean)
+    maps, (root, adds_mean) = design.maps(), _tested_on(design, test, centre_y)
+    xx, xy, mean_x, mean_y = root.xx(), root.xy(), root.x[-1], root.y[-1]
+    second = _bordered(xx[None], mean_x[None], jnp.ones_like(mean_x[0]))[0]
+
+    def spread(a: Array) -> Array:
+        inverse = design.inverse(maps, a)
+        x = inverse.solve(matmul(maps.read.T, y))
+        slope_x = einsum("ij,ljq->liq", xx, x) - xy[None]
+        slope = jnp.concatenate([slope_x, (einsum("k,lkq->lq", mean_x, x) - mean_y[None])[:, None]], 1)
+
+        def terms(noise: Array | None, slope: Array) -> tuple[Array, Array]:
+            own, shared = (term * int(adds_mean) for term in _mean_noise(design, inverse, noise))
+            cov = _bordered(inverse.sandwich(design.noise_gram(maps, noise)), shared, own)
+            product = einsum("ij,ljk->lik", second, cov)
+            return 4 * (slope * matmul(cov, slope)).sum(1), 2 * (product * product.mT).sum((1, 2))[:, None]
+
+        if noise_var.ndim < mean.values.ndim:
+            linear, quadratic = terms(None, slope)
+            noise = noise_var.reshape(1, -1)
+            return noise * linear + noise**2 * quadratic
+        by_row = noise_var.reshape(len(y), -1)
+        linear, quadratic = jax.vmap(terms, (1, 2), 1)(by_row, slope[..., None])
+        return (linear + quadratic)[..., 0]
+
+    variance = map_penalties(spread, design.total * flat, len(xx) * (len(xx) + y.shape[1]))
+    return safe_sqrt(variance).reshape(grid + test.targets)
+
+
+def _bordered(matrices: Array, edges: Array, corner: Array) -> Array:
+    """`(L, k, k)` grown by a symmetric last row and column."""
+    last = jnp.concatenate([edges, jnp.broadcast_to(corner, (len(edges), 1))], 1)
+    return jnp.concatenate([jnp.concatenate([matrices, edges[:, None]], 1), last[..., None]], 2)

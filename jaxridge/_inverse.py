@@ -1,0 +1,122 @@
+"""The inverse of a pencil `gram + a·penalty` that is diagonal in value but not in derivative.
+
+Values cost no more than the diagonal; the rules below follow from dR = −R dM R, and are
+written with `solve` so that they can be differentiated again.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge._autodiff import graft
+from jaxridge._linalg import einsum, matmul
+
+
+class Inverse(NamedTuple):
+    """R = (gram + a·penalty)⁻¹ for L penalties, or for L × q when each target has its own."""
+
+    gram: Array  # (k, k)
+    penalty: Array  # (k, k)
+    a: Array  # (L, 1, 1) or (L, 1, q)
+    diagonal: Array  # (L, k, 1) or (L, k, q): the value of R, frozen
+
+    def solve(self, B: Array, transposed: bool = False) -> Array:
+        """R B, or Rᵀ B, as `(L, k, c)` for B of shape `(k, c)` or `(L, k, c)`."""
+        spec = "ji,ljc->lic" if transposed else "ij,ljc->lic"
+
+        def pencil(x: Array) -> Array:
+            return einsum(spec, self.gram, x) + self.a * einsum(spec, self.penalty, x)
+
+        def scale(_: object, b: Array) -> Array:
+            return self.diagonal * b
+
+        B = jnp.broadcast_to(B, (len(self.a), *B.shape[-2:]))
+        return lax.custom_linear_solve(pencil, B, scale, scale)
+
+    def dense(self) -> Array:
+        return self.solve(jnp.eye(len(self.gram), dtype=self.gram.dtype))
+
+    def after(self, B: Array, transposed: bool = False) -> Array:
+        """B R, or B Rᵀ."""
+        return self.solve(B.mT, not transposed).mT
+
+    def sandwich(self, A: Array) -> Array:
+        """R A Rᵀ."""
+        return self.after(self.solve(A), transposed=True)
+
+    def one_penalty_each(self) -> "Inverse":
+        """Per-target penalties laid out as L·q plain ones."""
+        diagonal = self.diagonal.mT.reshape(-1, len(self.gram), 1)
+        return self._replace(a=self.a.reshape(-1, 1, 1), diagonal=diagonal)
+
+
+def _trace_with_change(N: Array, inverse: Inverse, change: Inverse) -> Array:
+    """tr(N dM) for each penalty."""
+    a, da = inverse.a[:, 0, 0], change.a[:, 0, 0]
+    return (
+        einsum("lij,ji->l", N, change.gram)
+        + a * einsum("lij,ji->l", N, change.penalty)
+        + da * einsum("lij,ji->l", N, inverse.penalty)
+    )
+
+
+@jax.custom_jvp
+def trace(inverse: Inverse, C: Array) -> Array:
+    """tr(R C), `(L,)`."""
+    return matmul(inverse.diagonal[..., 0], jnp.diagonal(C))
+
+
+@trace.defjvp
+def _trace_jvp(primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]) -> tuple[Array, Array]:
+    (inverse, C), (change, dC) = primals, tangents
+    moved = _trace_with_change(inverse.after(inverse.solve(C)), inverse, change)
+    return trace(inverse, C), einsum("lij,ji->l", inverse.dense(), dC) - moved
+
+
+def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool) -> Array:
+    """tr(R A Rᵀ B) for symmetric A and B, `(L,)`. A diagonal A saves a factor k throughout."""
+
+    @jax.custom_jvp
+    def value(inverse: Inverse, A: Array, B: Array) -> Array:
+        r = inverse.diagonal[..., 0]
+        if a_is_diagonal:
+            return matmul(r * r, jnp.diagonal(A) * jnp.diagonal(B))
+        return (matmul(r, A * B) * r).sum(1)
+
+    @value.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        (inverse, A, B), (change, dA, dB) = primals, tangents
+        RtBR = inverse.after(inverse.solve(B, transposed=True))
+        product = einsum("ij,ljk->lik", A, RtBR)
+        if a_is_diagonal:
+            product = graft(jnp.diagonal(A)[None, :, None] * RtBR, product)
+        moved = _trace_with_change(inverse.solve(product), inverse, change)
+        direct = einsum("lij,ij->l", RtBR, dA) + einsum("lij,ij->l", inverse.sandwich(A), dB)
+        return value(inverse, A, B), direct - 2 * moved
+
+    return value(inverse, A, B)
+
+
+@jax.custom_jvp
+def logdet_change(inverse: Inverse) -> Array:
+    """Zero, `(L,)`, with the derivatives of the pencil's log determinant."""
+    return jnp.zeros(len(inverse.a), inverse.a.dtype)
+
+
+@logdet_change.defjvp
+def _logdet_jvp(primals: tuple[Inverse], tangents: tuple[Inverse]) -> tuple[Array, Array]:
+    return logdet_change(*primals), _trace_with_change(primals[0].dense(), *primals, *tangents)
+
+
+def diagonal_of(inverse: Inverse, left: Array, right: Array) -> Array:
+    """diag(left R rightᵀ), `(L, n)`, one penalty at a time so that derivatives stay n×k."""
+
+    @jax.checkpoint
+    def one(penalty: tuple[Array, Array]) -> Array:
+        single = inverse._replace(a=penalty[0][None], diagonal=penalty[1][None])
+        return (left.T * single.solve(right.T)[0]).sum(0)
+
+    value = einsum("lk,nk->ln", inverse.diagonal[..., 0], left * right)
+    return graft(value, lax.map(one, (inverse.a, inverse.diagonal)))

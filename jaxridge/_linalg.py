@@ -1,0 +1,94 @@
+"""Full-precision products, and solver calls that are safe to batch on every platform."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+
+# A GPU's default float32 product keeps about three digits.
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def weigh(weights: Array | None, rows: Array) -> Array:
+    """Multiply each row by its weight; None stands for all ones."""
+    return rows if weights is None else jnp.expand_dims(weights, range(1, rows.ndim)) * rows
+
+
+def sqrt_or_none(weights: Array | None) -> Array | None:
+    return None if weights is None else jnp.sqrt(weights)
+
+
+def pad_to(x: Array, *shape: int) -> Array:
+    """Append zeros until the leading axes have at least the given sizes."""
+    sizes = shape + x.shape[len(shape) :]
+    return jnp.pad(x, [(0, max(size - have, 0)) for size, have in zip(sizes, x.shape, strict=True)])
+
+
+def gram(A: Array) -> Array:
+    """AᵀA."""
+    return matmul(A.T, A)
+
+
+def _solver(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Cut derivatives off a solver call, and on a CPU run a batch of them one by one.
+
+    jax 0.10 deadlocks when as many batched LAPACK calls run at once as there are cores, which
+    any user's vmap could cause. Later versions loop over the batch anyway.
+    """
+    looped = sequential_vmap(call)
+    return jax.jit(
+        lambda *args: lax.platform_dependent(*lax.stop_gradient(args), cpu=looped, default=call)
+    )
+
+
+def _finite(A: Array) -> Array:
+    """Iterative solvers may spin on NaN; the caller poisons the result by another path."""
+    return jnp.where(jnp.isfinite(A), A, 0)
+
+
+def _divide_upper(U: Array, B: Array) -> Array:
+    return lax.linalg.triangular_solve(U, B, left_side=False, lower=False)
+
+
+def _cholesky_and_inverse(A: Array) -> tuple[Array, Array]:
+    upper = lax.linalg.cholesky(A, symmetrize_input=False).T
+    return upper, _divide_upper(upper, jnp.eye(len(A), dtype=A.dtype))
+
+
+eigh = _solver(lambda A: tuple(jnp.linalg.eigh(_finite(A), symmetrize_input=False)))
+svd = _solver(lambda A: tuple(jnp.linalg.svd(_finite(A), full_matrices=False)))
+svd_by_qr_iteration = _solver(
+    lambda A: tuple(
+        lax.linalg.svd(_finite(A), full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
+    )
+)
+qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
+qr_triangle = _solver(partial(jnp.linalg.qr, mode="r"))
+qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
+divide_upper = _solver(_divide_upper)  # (U, B) -> B U⁻¹
+cholesky_and_inverse = _solver(_cholesky_and_inverse)  # A = UᵀU -> (U, U⁻¹)
+
+
+@custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """`flag`, or under vmap whether it is set anywhere, so that `lax.cond` stays a branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_in_batch(jnp.any(flag)), False
+
+
+def fall_back(needed: Array, careful: Callable[[], Any], fast: Callable[[], Any]) -> Any:
+    """Run `careful` if any problem of a batch needs it, and otherwise only `fast`."""
+    return lax.cond(any_in_batch(needed), careful, fast)

@@ -1,0 +1,447 @@
+"""A population, or a stream of data, known by its first and second moments."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxridge._centring import Table, centre_at, centred, gap, to_table, weighted_mean
+from jaxridge._checks import (
+    Shape,
+    as_array,
+    cast,
+    checked,
+    is_traced,
+    poison,
+    require_axes,
+    require_count,
+    require_shape,
+    working_dtype,
+)
+from jaxridge._design import Design, factored
+from jaxridge._fitted import Fit, make_fit
+from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._problem import (
+    Problem,
+    flat_grid,
+    read_intercept,
+    read_lam,
+    read_noise,
+    read_tikhonov,
+    read_weights,
+    require_targets,
+)
+from jaxridge._results import pytree
+from jaxridge._root import Root, root_of_covariance
+
+# Up to this many columns, moments take the same p×p form whatever rows they came from.
+_ALWAYS_SQUARE = 256
+
+
+class ResidualMoments(NamedTuple):
+    """Mean and variance of y less its prediction (2.4), each `lam.shape + y.shape[1:]`."""
+
+    mean: Array
+    var: Array
+
+
+@pytree
+class Moments:
+    """Means and covariances of (x, y) in square-root form, and noise on top of that y.
+
+    Make one with `from_samples`, `from_covariance` or `empty`.
+
+    >>> ridge.Moments.from_samples(X, mean, noise_var=0.01)
+    Moments(p=5, targets=(), count=20, float32)
+    """
+
+    count: Array
+    centre_x: Array  # (2, p)
+    centre_y: Array  # (2, q)
+    root: Root
+    noise_var: Array  # shaped like one row of y
+
+    @classmethod
+    def from_samples(cls, X: Any, y: Any, *, weights: Any = None, noise_var: Any = 0) -> "Moments":
+        """The population of these rows: data, or quadrature nodes with their `weights`.
+
+        `X` is `(n, p)` and `y` is `(n,)` or `(n, q)`. Noise given per row is averaged.
+
+        >>> ridge.Moments.from_samples(X, y).cov_x.shape
+        (5, 5)
+        """
+        X, y = as_array("X", X), as_array("y", y)
+        require_axes("X", X.shape, "n, p")
+        require_targets("y", y.shape, X.shape)
+        dtype = working_dtype(X, y)
+        weights = read_weights(weights, X.shape, dtype)
+        return _from_samples(
+            X=to_table(X, dtype, weights=weights),
+            y=to_table(y, dtype, weights=weights),
+            weights=weights,
+            noise_var=read_noise(noise_var, "y", y.shape, dtype),
+        )
+
+    @classmethod
+    def from_covariance(
+        cls, *, mean_x: Any, cov_x: Any, mean_y: Any, cov_xy: Any, var_y: Any, noise_var: Any = 0
+    ) -> "Moments":
+        """The population with these moments, which may be singular. It counts as one row.
+
+        `cov_x` is `(p, p)` and `cov_xy` is `(p,)` or `(p, q)`; `mean_y` and `var_y` are scalars
+        or `(q,)`. `var_y` leaves out `noise_var`.
+
+        >>> ridge.Moments.from_covariance(
+        ...     mean_x=[0, 0], cov_x=[[2, 0], [0, 1]], mean_y=0, cov_xy=[2, 0], var_y=2
+        ... ).fit(0.0).coef.round(3)
+        Array([1., 0.], dtype=float32)
+        """
+        given = dict(mean_x=mean_x, cov_x=cov_x, mean_y=mean_y, cov_xy=cov_xy, var_y=var_y)
+        arrays = {name: as_array(name, value) for name, value in given.items()}
+        arrays["noise_var"] = as_array("noise_var", noise_var)
+        cross = arrays["cov_xy"].shape
+        require_axes("cov_xy", cross, "p,", "p, q")
+        p, targets = cross[0], cross[1:]
+        shapes = dict(mean_x=[(p,)], cov_x=[(p, p)], mean_y=[targets], var_y=[targets])
+        for name, allowed in {**shapes, "noise_var": [(), targets]}.items():
+            require_shape(name, arrays[name].shape, allowed, f"cov_xy has shape {cross}")
+        dtype = working_dtype(arrays["cov_x"], arrays["cov_xy"])
+        if is_traced(arrays):
+            return _from_covariance(**{name: x.astype(dtype) for name, x in arrays.items()})
+        # Rounding a covariance costs twice the digits that rounding its root does.
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            wide = working_dtype(arrays["cov_x"], arrays["cov_xy"])
+            moments = _from_covariance(**{name: np.asarray(x, wide) for name, x in arrays.items()})
+            return moments.astype(dtype)
+
+    @classmethod
+    def empty(cls, p: int, q: int | None = None, dtype: Any = float) -> "Moments":
+        """No rows yet: where a stream of `merge` calls starts. Omit `q` for a y of shape `(n,)`.
+
+        >>> ridge.Moments.empty(5).merge(ridge.Moments.from_samples(X, y))
+        Moments(p=5, targets=(), count=20, float32)
+        """
+        p, columns = require_count("p", p), 1 if q is None else require_count("q", q)
+        xx, xy = jnp.zeros((p, p), dtype), jnp.zeros((p, columns), dtype)
+        centres = jnp.zeros((2, p), dtype), jnp.zeros((2, columns), dtype)
+        noise = jnp.zeros(() if q is None else (q,), dtype)
+        return cls(jnp.zeros((), dtype), *centres, Root(xx, xy, xy[0], None, xx, xy), noise)
+
+    def __repr__(self) -> str:
+        known = self.count.ndim == 0 and not is_traced(self.count)
+        count = f"{self.count:g}" if known else f"{list(self.count.shape)}"
+        return f"Moments(p={self.p}, targets={self.targets}, count={count}, {self.count.dtype})"
+
+    def checked_inputs(self) -> dict[str, Any]:
+        return {"": self.centre_y, "weights": self.count}
+
+    @property
+    def p(self) -> int:
+        """The number of columns of x."""
+        return self.centre_x.shape[-1]
+
+    @property
+    def targets(self) -> Shape:
+        """The shape of one y: `()` or `(q,)`."""
+        return self.noise_var.shape[self.count.ndim :]
+
+    @property
+    def mean_x(self) -> Array:
+        """`(p,)`."""
+        return self.centre_x.sum(0)
+
+    @property
+    def mean_y(self) -> Array:
+        """`()` or `(q,)`."""
+        return self.centre_y.sum(0).reshape(self.targets)
+
+    @property
+    def cov_x(self) -> Array:
+        """`(p, p)`, divided by the count."""
+        return self.root.xx()
+
+    @property
+    def cov_xy(self) -> Array:
+        """`(p,)` or `(p, q)`."""
+        return self.root.xy().reshape(self.p, *self.targets)
+
+    @property
+    def var_y(self) -> Array:
+        """`()` or `(q,)`, without `noise_var`."""
+        return self.root.yy().reshape(self.targets)
+
+    def astype(self, dtype: Any) -> "Moments":
+        """The same moments in another precision.
+
+        >>> ridge.Moments.from_samples(X, y).astype(jnp.float32).count.dtype
+        dtype('float32')
+        """
+        if self.count.dtype == dtype:
+            return self
+
+        def split(centre: Array) -> Array:
+            rounded = centre.astype(dtype)
+            return rounded.at[..., 1, :].add((centre - rounded.astype(centre.dtype)).sum(-2).astype(dtype))
+
+        rounded = jax.tree.map(lambda x: x.astype(dtype), self)
+        return replace(rounded, centre_x=split(self.centre_x), centre_y=split(self.centre_y))
+
+    def leading(self, p: int) -> "Moments":
+        """The moments of the first p columns of x.
+
+        >>> ridge.Moments.from_samples(X, y).leading(2).cov_x.shape
+        (2, 2)
+        """
+        if require_count("p", p) > self.p:
+            raise ValueError(f"p is {p}, but the moments have only {self.p} columns")
+        root = self.root._replace(x=self.root.x[..., :p])
+        if root.slack_xx is not None and root.slack_xy is not None:
+            root = root._replace(slack_xx=root.slack_xx[..., :p, :p], slack_xy=root.slack_xy[..., :p, :])
+        return replace(self, centre_x=self.centre_x[..., :p], root=root)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together, each weighted by its count.
+
+        >>> first, second = (ridge.Moments.from_samples(X[i::2], y[i::2]) for i in (0, 1))
+        >>> bool(jnp.allclose(first.merge(second).fit(0.1).coef, ridge.fit(X, y, 0.1).coef))
+        True
+        """
+        require_moments("other", other, self.p, self.targets, f"these are {self}")
+        dtype = working_dtype(self.count, other.count)
+        return _merge(self.astype(dtype), other.astype(dtype))
+
+    def pooled(self) -> "Moments":
+        """Merge a batch of moments, as `vmap` or `all_gather` stacks them, into one.
+
+        >>> batch = jax.vmap(ridge.Moments.from_samples)(X.reshape(4, 5, 5), y.reshape(4, 5))
+        >>> batch.pooled()
+        Moments(p=5, targets=(), count=20, float32)
+        """
+        if self.count.ndim != 1:
+            raise ValueError(f"pooled needs one batch axis, but count has shape {self.count.shape}")
+        return pool(self)
+
+    def fit(
+        self, lam: Any, *, per_target: bool = False, intercept: str = "fit", tikhonov: Any = None
+    ) -> Fit:
+        """The population's ridge matrix B_λ (2.2); for moments of data, the fit to that data.
+
+        >>> ridge.Moments.from_samples(X, y).fit(jnp.array([0.1, 1.0])).coef.shape
+        (2, 5)
+        """
+        require_moments("self", self, self.p, self.targets, "")
+        dtype = self.count.dtype
+        gamma, all_penalised = read_tikhonov(tikhonov, self.root.x.shape, dtype)
+        return _fit(
+            moments=self,
+            lam=read_lam(lam, dtype, self.targets if per_target else None),
+            tikhonov=gamma,
+            per_target=bool(per_target),
+            intercept=read_intercept(intercept),
+            all_penalised=all_penalised,
+        )
+
+    def mse(self, fit: Fit) -> Array:
+        """The mean squared error of `fit` here, noise included: `lam.shape + y.shape[1:]`.
+
+        For the population's own fit it is the characteristic error (3.1).
+
+        >>> ridge.Moments.from_samples(X[10:], y[10:]).mse(ridge.fit(X[:10], y[:10], 0.1)).shape
+        ()
+        """
+        mean, var = self.residual_moments(fit)
+        return var + mean**2
+
+    def residual_moments(self, fit: Fit) -> ResidualMoments:
+        """Mean and variance of the residuals of `fit`, noise included (2.4).
+
+        >>> moments = ridge.Moments.from_samples(X, y)
+        >>> moments.residual_moments(moments.fit(0.1)).var.shape
+        ()
+        """
+        if not isinstance(fit, Fit):
+            raise ValueError(f"fit must be a Fit, not {type(fit).__name__}")
+        _, p, targets = fit.layout()
+        require_moments("moments", self, p, targets, f"fit.coef has shape {fit.coef.shape}")
+        return _residual_moments(moments=self.astype(fit.coef.dtype), fit=fit)
+
+    def residual_cov(self, fit: Fit, cov_y: Any) -> Array:
+        """The residuals' covariance between targets (2.4): `lam.shape + (q, q)`.
+
+        Moments keep only each target's own variance, so this takes the full `cov_y`, `(q, q)`,
+        with the noise included.
+
+        >>> moments = ridge.Moments.from_samples(X, Y)
+        >>> moments.residual_cov(moments.fit(0.1), jnp.cov(Y.T, bias=True)).shape
+        (3, 3)
+        """
+        grid, p, targets = fit.layout()
+        require_moments("moments", self, p, targets, f"fit.coef has shape {fit.coef.shape}")
+        cov_y = cast("cov_y", cov_y, fit.coef.dtype)
+        require_shape("cov_y", cov_y.shape, [2 * targets], f"fit.coef has shape {fit.coef.shape}")
+        cov = _residual_cov(moments=self.astype(fit.coef.dtype), fit=fit, cov_y=cov_y)
+        return cov.reshape(grid + 2 * targets)
+
+    def about(self, centre_x: Array, centre_y: Array) -> Root:
+        """Second moments about the given centres. The last row holds the means."""
+        return self.root.with_row(gap(self.centre_x, centre_x), gap(self.centre_y, centre_y))
+
+
+def require_moments(
+    name: str, value: Any, p: int, targets: Shape, reason: str, batches: tuple[Shape, ...] = ((),)
+) -> None:
+    if not isinstance(value, Moments):
+        raise ValueError(
+            f"{name} must be Moments, not {type(value).__name__}: "
+            "see Moments.from_samples, Moments.from_covariance or a model's moments()"
+        )
+    if value.count.shape not in batches:
+        raise ValueError(f"{name} is a batch of Moments, of shape {value.count.shape}: use jax.vmap")
+    shape = (value.p, *value.targets)
+    require_shape(f"{name}.cov_xy", shape, [(p, *targets)], reason)
+
+
+def _keeps_rows(n: int, p: int) -> bool:
+    return p > max(n, _ALWAYS_SQUARE)
+
+
+def _spoil(moments: Moments, good: Array) -> Moments:
+    """Every use of moments goes through these."""
+    centre_y, root, count = poison((moments.centre_y, moments.root, moments.count), good)
+    return replace(moments, count=count, centre_y=centre_y, root=root)
+
+
+def moments_of(X: Table, y: Table, weights: Array | None, noise_var: Array) -> Moments:
+    (n, p), targets = X.values.shape, y.values.shape[1:]
+    x, centre_x = centred(X, weights)
+    columns, centre_y = centred(y.as_matrix(), weights)
+    count = jnp.asarray(n, x.dtype) if weights is None else weights.sum()
+    mass = None if weights is None else weights / jnp.where(count == 0, 1, count)
+    root = Root(x, columns, jnp.zeros_like(columns[0]), mass)
+    if not _keeps_rows(n, p):
+        root = root.reduced(n if weights is None else 1)
+    elif weights is None:
+        root = root._replace(mass=jnp.full(n, 1 / n, x.dtype))
+    if noise_var.ndim > len(targets):
+        noise_var = weighted_mean(noise_var, weights)
+    return Moments(count, centre_x, centre_y, root, jnp.broadcast_to(noise_var, targets))
+
+
+_from_samples = checked(spoil=_spoil)(moments_of)
+
+
+@checked(
+    spoil=_spoil,
+    undefined="cov_x, cov_xy and var_y are not a covariance: together they must be symmetric "
+    "and positive semi-definite, but they are indefinite or asymmetric beyond rounding",
+)
+def _from_covariance(
+    mean_x: Array, cov_x: Array, mean_y: Array, cov_xy: Array, var_y: Array, noise_var: Array
+) -> Moments:
+    root, valid = root_of_covariance(cov_x, cov_xy.reshape(len(cov_x), -1), var_y.reshape(-1))
+    centres = centre_at(mean_x), centre_at(mean_y.reshape(-1))
+    noise = jnp.broadcast_to(noise_var, var_y.shape)
+    return _spoil(Moments(jnp.ones((), cov_x.dtype), *centres, root, noise), valid)
+
+
+def _combine(parts: Moments, sizes: list[int]) -> Moments:
+    """`parts` has one leading entry per part, except that its rows are joined end to end."""
+    part_of_row, root = np.repeat(np.arange(len(sizes)), sizes), parts.root
+    count = parts.count.sum()
+    share = parts.count / jnp.where(count == 0, 1, count)
+
+    def recentre(centres: Array) -> tuple[Array, Array]:
+        anchor = lax.stop_gradient(centres[jnp.argmax(share)])
+        gaps = (centres - anchor[None]).sum(1)
+        offset = weigh(share, gaps).sum(0)
+        return anchor.at[1].add(offset), gaps - offset[None]
+
+    (centre_x, gaps_x), (centre_y, gaps_y) = recentre(parts.centre_x), recentre(parts.centre_y)
+    noise, rest, slack_xx, slack_xy = jax.tree.map(
+        lambda x: weigh(share, x).sum(0), (parts.noise_var, root.rest, root.slack_xx, root.slack_xy)
+    )
+    if root.mass is None:
+        x, y = jnp.concatenate([root.x, gaps_x]), jnp.concatenate([root.y, gaps_y])
+        root = Root(x, y, rest, jnp.concatenate([share[part_of_row], share]), slack_xx, slack_xy)
+    else:
+        x, y = root.x + gaps_x[part_of_row], root.y + gaps_y[part_of_row]
+        root = Root(x, y, rest, root.mass * share[part_of_row])
+    keep = parts.root.mass is not None and _keeps_rows(*root.x.shape)
+    return Moments(count, centre_x, centre_y, root if keep else root.reduced(), noise)
+
+
+@jax.jit
+def pool(batch: Moments) -> Moments:
+    root, (parts, rows) = batch.root, batch.root.x.shape[:2]
+    x, y, mass = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (root.x, root.y, root.mass))
+    return _combine(replace(batch, root=root._replace(x=x, y=y, mass=mass)), [rows] * parts)
+
+
+@jax.jit
+def _merge(*pair: Moments) -> Moments:
+    roots = [part.root for part in pair]
+    if any(root.mass is None for root in roots):
+        roots = [root if root.mass is None else root.reduced() for root in roots]
+    x, y, mass = jax.tree.map(lambda *x: jnp.concatenate(x), *[(r.x, r.y, r.mass) for r in roots])
+    rowless = [replace(m, root=r._replace(x=0, y=0, mass=0)) for m, r in zip(pair, roots, strict=True)]
+    parts = jax.tree.map(lambda *x: jnp.stack(x), *rowless)
+    parts = replace(parts, root=parts.root._replace(x=x, y=y, mass=mass))
+    return _combine(parts, [len(root.x) for root in roots])
+
+
+def training_design(
+    moments: Moments, intercept: str, tikhonov: Array | None, all_penalised: bool, lam: Array
+) -> tuple[Design, Array, Array, Array]:
+    """The design that these moments stand for, its readᵀy, and the centres it subtracts."""
+    root, centres = moments.root, (moments.centre_x, moments.centre_y)
+    if root.mass is not None:
+        problem = Problem(Table(root.x, centres[0]), root.mass, tikhonov, intercept, all_penalised)
+        design = factored(problem, lam)
+        y, centre_y = design.centred_targets(Table(root.y, centres[1]))
+        return design, matmul(design.maps().read.T, y), design.centre, centre_y
+    if intercept == "none":
+        centres = jnp.zeros_like(centres[0]), jnp.zeros_like(centres[1])
+        root = moments.about(*centres)
+    # A design's n is its number of rows, and that of moments is 1.
+    problem = Problem(Table(root.x), None, tikhonov, "none", all_penalised)
+    design = factored(problem, lam / len(root.x))
+    design = replace(design, total=design.total / len(root.x), slack=root.slack_xx)
+    maps = design.maps()
+    return design, matmul(maps.read.T, root.y) + matmul(maps.right.T, root.slack_xy), *centres
+
+
+@checked("per_target", "intercept", "all_penalised")
+def _fit(
+    moments: Moments,
+    lam: Array,
+    tikhonov: Array | None,
+    per_target: bool,
+    intercept: str,
+    all_penalised: bool,
+) -> Fit:
+    flat, grid = flat_grid(lam, per_target)
+    design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
+    maps = design.maps()
+    x = design.inverse(maps, design.total * flat).solve(along)
+    coef = einsum("pk,lkq->lpq", maps.right, x)
+    return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
+
+
+@checked()
+def _residual_moments(moments: Moments, fit: Fit) -> ResidualMoments:
+    coef = fit.flat_coef()
+    mean = gap(moments.centre_y, fit.centre_y.reshape(2, -1))[None]
+    mean -= einsum("p,lpq->lq", gap(moments.centre_x, fit.centre_x), coef)
+    var = moments.root.squared_error(coef) + moments.noise_var.reshape(1, -1)
+    return ResidualMoments(mean.reshape(fit.intercept.shape), var.reshape(fit.intercept.shape))
+
+
+@checked()
+def _residual_cov(moments: Moments, fit: Fit, cov_y: Array) -> Array:
+    coef = fit.flat_coef()
+    half = einsum("ij,ljq->liq", moments.root.xx(), coef) / 2 - moments.root.xy()[None]
+    product = matmul(coef.mT, half)
+    return cov_y.reshape(1, *product.shape[1:]) + product + product.mT

@@ -1,0 +1,170 @@
+"""Ridge regression as Bayesian inference, with the prior b ~ N(0, σ² (nλ ΓᵀΓ)⁻¹)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxridge._centring import Table
+from jaxridge._checks import Shape, cast, checked, poison
+from jaxridge._design import Design, factored, read_regression
+from jaxridge._distribution import as_shape
+from jaxridge._autodiff import safe_sqrt
+from jaxridge._fit import coefficients
+from jaxridge._fitted import Fit, make_fit, read_new_rows
+from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._matrices import SINGULAR
+from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._results import pytree, summary
+
+
+@pytree
+class Posterior:
+    """The Gaussian posterior of the coefficients. A fitted intercept has a flat prior.
+
+    >>> ridge.posterior(X, y, 0.1, noise_var=0.01)
+    Posterior(mean=float32[5], noise_var=0.01)
+    """
+
+    fit: Fit
+    noise_var: Array  # shaped like one row of y
+    design: Design
+    a: Array  # nλ as (L, 1, 1)
+    # What predictions lack when the intercept is dropped, `lam.shape + y.shape[1:]`.
+    dropped: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "mean", "noise_var")
+
+    def checked_inputs(self) -> dict[str, Any]:
+        return {"posterior": self.a}
+
+    @property
+    def mean(self) -> Array:
+        """The ridge coefficients: `lam.shape + (p,) + y.shape[1:]`."""
+        return self.fit.coef
+
+    @property
+    def cov(self) -> Array:
+        """σ² R_λ for each target: `lam.shape + (p, p) + y.shape[1:]`."""
+        return _cov(self)
+
+    def predict(self, X: Any) -> Array:
+        """The posterior mean at the m rows of `X`: `lam.shape + (m,) + y.shape[1:]`.
+
+        >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predict(X[:3]).shape
+        (3,)
+        """
+        return self.fit.predict(X)
+
+    def predictive_variance(self, X: Any, *, include_noise: bool = True) -> Array:
+        """The variance of a new y at each row of `X`, or of E[y | x] without the noise.
+
+        >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predictive_variance(X[:3]).shape
+        (3,)
+        """
+        rows = read_new_rows(X, self.fit.layout()[1], self.a.dtype)
+        return _predictive_variance(posterior=self, X=rows, include_noise=bool(include_noise))
+
+    def expected_error(self, X: Any) -> Array:
+        """The mean squared error on unlabelled rows `X`, averaged over the posterior.
+
+        Its shape is `lam.shape + y.shape[1:]`. Use it as a diagnostic under covariate shift. It
+        rests on the prior and on a linear truth, and in directions that the training rows miss
+        it is the prior alone.
+
+        >>> belief = ridge.posterior(X, y, 0.1, noise_var=0.01)
+        >>> bool(belief.expected_error(X + 3) > belief.expected_error(X))
+        True
+        """
+        variance = self.predictive_variance(X)
+        if variance.size == 0:
+            raise ValueError("X is empty: a mean error needs at least one row")
+        return variance.mean(len(self.fit.layout()[0])) + self.dropped**2
+
+    def sample(self, key: Array, shape: int | Shape = ()) -> Array:
+        """Draws of the coefficients: `shape + mean.shape`.
+
+        >>> ridge.posterior(X, y, 0.1, noise_var=0.01).sample(jax.random.key(0), (100,)).shape
+        (100, 5)
+        """
+        return _sample(self, key, as_shape(shape))
+
+
+def posterior(
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    noise_var: Any,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> Posterior:
+    """The posterior whose mean is the ridge fit and whose covariance is `noise_var` · R_λ.
+
+    `X` is `(n, p)` and `y` is `(n,)` or `(n, q)`. `noise_var` is a scalar or `(q,)`; a row of
+    weight w has variance `noise_var / w`.
+
+    >>> ridge.posterior(X, y, 0.1, noise_var=0.01).cov.shape
+    (5, 5)
+    """
+    source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
+    shape, dtype = targets.values.shape, targets.values.dtype
+    noise = cast("noise_var", noise_var, dtype)
+    if noise.shape not in [(), shape[1:]]:
+        raise ValueError(
+            f"noise_var has shape {noise.shape}, but y has shape {shape}, so it must be a scalar "
+            "or one per target; for variances s by row pass weights = noise_var / s"
+        )
+    return _posterior(X=source, y=targets, lam=read_lam(lam, dtype), noise_var=noise)
+
+
+@checked(undefined=SINGULAR)
+def _posterior(X: Problem | Design, y: Table, lam: Array, noise_var: Array) -> Posterior:
+    (flat, grid), targets = flat_grid(lam), y.values.shape[1:]
+    design = factored(X, flat)
+    columns, centre_y = design.centred_targets(y)
+    a = poison(design.total * flat, ~design.is_singular(design.total * flat))
+    parts = coefficients(design, columns, a), design.centre, centre_y
+    fit = make_fit(*parts, design.intercept, grid, targets)
+    dropped = make_fit(*parts, "fit", grid, targets).intercept - fit.intercept
+    return Posterior(fit, jnp.broadcast_to(noise_var, targets), design, a, dropped)
+
+
+def _times_noise(posterior: Posterior, unit: Array) -> Array:
+    """`(L, ...)` for unit noise, as `lam.shape + (...) + y.shape[1:]`."""
+    grid, _, targets = posterior.fit.layout()
+    scaled = einsum("...,q->...q", unit, posterior.noise_var.reshape(-1))
+    return scaled.reshape(grid + unit.shape[1:] + targets)
+
+
+@jax.jit
+def _cov(posterior: Posterior) -> Array:
+    identity = jnp.eye(posterior.design.shape[1], dtype=posterior.a.dtype)
+    return _times_noise(posterior, posterior.design.resolve(posterior.a, identity))
+
+
+@checked("include_noise")
+def _predictive_variance(posterior: Posterior, X: Table, include_noise: bool) -> Array:
+    design = posterior.design
+    unit = design.resolvent_form(posterior.a, X.relative_to(design.centre))
+    return _times_noise(posterior, unit + int(design.problem.centres) / design.total + int(include_noise))
+
+
+@jax.jit(static_argnames="shape")
+def _sample(posterior: Posterior, key: Array, shape: Shape) -> Array:
+    """R (Xᵀ√W ε + √a Γᵀ η) has covariance R, and needs no p×p factor."""
+    design, a = posterior.design, posterior.a
+    (n, p), gamma = design.shape, design.problem.tikhonov
+    grid, _, targets = posterior.fit.layout()
+    noise = jax.random.normal(key, (n + (p if gamma is None else len(gamma)), *shape, *targets), a.dtype)
+    noise = noise.reshape(len(noise), -1)
+    data = matmul(design.rows.T, weigh(None if design.weights is None else safe_sqrt(design.weights), noise[:n]))
+    prior = weigh(gamma, noise[n:]) if gamma is None or gamma.ndim == 1 else matmul(gamma.T, noise[n:])
+    unit = design.resolve(a, data) + safe_sqrt(a) * design.resolve(a, prior)
+    unit = unit.reshape(len(a), p, -1, posterior.noise_var.size)
+    draws = einsum("lpsq,q->slpq", unit, safe_sqrt(posterior.noise_var.reshape(-1)))
+    draws = draws.reshape(*shape, *grid, p, *targets)
+    return draws + jnp.broadcast_to(posterior.mean, draws.shape)

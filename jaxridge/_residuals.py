@@ -1,0 +1,249 @@
+"""What a ridge fit leaves of its training data, accurate down to interpolation.
+
+The residual operator is T = P + write diag(leak) readᵀ, where P projects on what no λ can fit
+and leak = a/(s² + a). Values and derivatives in λ come from that sum, which cancels nothing.
+Derivatives in the data come from T = I − write R readᵀ, which is smooth in them.
+
+Where P vanishes (is "saturated"), residuals and 1 − leverage both go to zero with λ. Scores are
+their ratios, so both can be asked for `rescaled`: divided by the largest leak.
+
+Every function takes `a` as `(L, 1, 1)` or `(L, 1, q)`, and keeps three axes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge._autodiff import blend, graft, not_negative
+from jaxridge._design import Design
+from jaxridge._inverse import Inverse, diagonal_of, logdet_change, trace, trace_of_sandwich
+from jaxridge._linalg import einsum, matmul, weigh
+
+
+@jax.custom_jvp
+def _shrink(a: Array, stiffness: Array) -> Array:
+    return 1 / (1 + a * stiffness)
+
+
+@_shrink.defjvp
+def _shrink_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Ordered so that nothing overflows in float32, whatever the units of X.
+    r = _shrink(*primals)
+    return r, -r * ((primals[1] * r) * tangents[0])
+
+
+def _leak(a: Array, stiffness: Array) -> Array:
+    return graft(1 / (1 + 1 / (a * stiffness)), -_shrink(a, stiffness))
+
+
+def _sum_over_directions(filters: Array, values: Array) -> Array:
+    """`(L, k, 1 or q)` against `(k, q)`."""
+    if filters.shape[2] == 1:
+        return matmul(filters[..., 0], values)[:, None]
+    return (filters * values[None]).sum(1, keepdims=True)
+
+
+def _for_each_penalty(inverse: Inverse, fn: Callable[[Inverse], Array]) -> Array:
+    """Lay the `(L·Q,)` or `(L·Q, n)` results of `fn` out as `(L, 1 or n, Q)`."""
+    count, _, columns = inverse.a.shape
+    return fn(inverse.one_penalty_each()).reshape(count, columns, -1).mT
+
+
+class Residuals(NamedTuple):
+    """A design and centred targets, with their frozen split into P and the rest."""
+
+    design: Design
+    y: Array  # (n, q)
+    along: Array  # (k, q): readᵀy, zero in null directions
+    outside: Array  # (n, q): P y
+    outside_diagonal: Array  # (n,)
+    leverages: Array  # (n, k): each direction's share of each row
+    dimensions: Array  # the rank of P
+    row_count: Array  # rows of positive weight
+
+    @classmethod
+    def of(cls, design: Design, y: Array) -> "Residuals":
+        maps, weights, frozen_y = lax.stop_gradient((design.maps(), design.weights, y))
+        alive, centres = design.basis.alive, design.problem.centres
+        weights = jnp.ones(len(y), y.dtype) if weights is None else weights
+        row_count = (weights > 0).astype(y.dtype).sum()
+        dimensions = lax.stop_gradient(row_count - int(centres) - alive.sum())
+        along = weigh(alive, matmul(maps.read.T, frozen_y))
+        leverages = maps.write * maps.read
+        diagonal = 1 - leverages.sum(1) - (weights / weights.sum() if centres else 0)
+        vanishes = (dimensions <= 0) & (weights > 0) & design.spectral
+        outside = jnp.where(vanishes[:, None], 0, frozen_y - matmul(maps.write, along))
+        diagonal = jnp.where(vanishes, 0, jnp.maximum(diagonal, 0))
+        return cls(design, y, *lax.stop_gradient((along, outside, diagonal, leverages)), dimensions, row_count)
+
+    def _blend(self, sharp: Callable[..., Array], smooth: Callable[..., Array], a: Array, *rest: Array | None) -> Array:
+        if self.design.spectral:
+            return blend(sharp, smooth, a, self, *rest)
+        return graft(sharp(a, self, *rest), smooth(a, self, *rest))
+
+    def _stiffness(self) -> Array:
+        """`(1, k, 1)`, zero for directions that never leak."""
+        return lax.stop_gradient(self.design.basis.stiffness * self.design.basis.alive)[None, :, None]
+
+    def divisor(self, a: Array, rescaled: Array | bool) -> Array:
+        return jnp.where(rescaled, _leak(a, self._stiffness().max()), 1)
+
+    def _relative_leaks(self, a: Array) -> Array:
+        """Each leak over the largest, which stays finite at a = 0."""
+        stiffness = self._stiffness()
+        ratio = stiffness / jnp.where(stiffness.any(), stiffness.max(), 1)
+        return _leak(a, stiffness) + ratio * _shrink(a, stiffness)
+
+    def _leaks(self, a: Array, rescaled: Array | bool = False) -> Array:
+        return jnp.where(rescaled, self._relative_leaks(a), _leak(a, self._stiffness()))
+
+    def _smooth_residuals(self, a: Array) -> Array:
+        maps = self.design.maps()
+        x = self.design.inverse(maps, a).solve(matmul(maps.read.T, self.y))
+        if maps.escape is None:
+            return self.y[None] - einsum("nk,lkq->lnq", maps.write, x)
+        return a * einsum("nk,lkq->lnq", maps.escape, x)
+
+    def sum_of_squares(self, a: Array, rescale: bool = False) -> Array:
+        """The weighted residual sum of squares, `(L, 1, q)`."""
+
+        def sharp(a: Array, self: Residuals) -> Array:
+            floor = weigh(self.design.weights, self.outside**2).sum(0)[None, None]
+            leaks = self._leaks(a, rescale & (self.dimensions <= 0))
+            return floor + _sum_over_directions(leaks**2, self.along**2)
+
+        def smooth(a: Array, self: Residuals) -> Array:
+            residuals = self._smooth_residuals(a) / self.divisor(a, rescale & (self.dimensions <= 0))
+            return weigh(self.design.weights, (residuals**2).swapaxes(0, 1)).sum(0)[:, None]
+
+        return self._blend(sharp, smooth, a)
+
+    def objective(self, a: Array) -> Array:
+        """The sum of squares plus the penalty, rescaled if saturated: `(L, 1, q)`."""
+
+        def sharp(a: Array, self: Residuals) -> Array:
+            floor = weigh(self.design.weights, self.outside**2).sum(0)[None, None]
+            return floor + _sum_over_directions(self._leaks(a, self.dimensions <= 0), self.along**2)
+
+        def smooth(a: Array, self: Residuals) -> Array:
+            residuals = self._smooth_residuals(a) / self.divisor(a, self.dimensions <= 0)
+            return (weigh(self.design.weights, self.y)[None] * residuals).sum(1, keepdims=True)
+
+        return self._blend(sharp, smooth, a)
+
+    def trace(self, a: Array) -> Array:
+        """tr T, rescaled if saturated: `(L, 1, Q)`."""
+
+        def sharp(a: Array, self: Residuals) -> Array:
+            return self.dimensions + self._leaks(a, self.dimensions <= 0).sum(1, keepdims=True)
+
+        def smooth(a: Array, self: Residuals) -> Array:
+            maps = self.design.maps()
+            dof = _for_each_penalty(self.design.inverse(maps, a), lambda R: trace(R, maps.gram))
+            rows = self.row_count - int(self.design.problem.centres)
+            return (rows - dof) / self.divisor(a, self.dimensions <= 0)
+
+        return self._blend(sharp, smooth, a)
+
+    def logdet(self, a: Array) -> Array:
+        """−Σ log leak over penalised directions, rescaled if saturated: `(L, 1, Q)`."""
+
+        def sharp(a: Array, self: Residuals) -> Array:
+            leaks = jnp.where(self._stiffness() > 0, self._leaks(a, self.dimensions <= 0), 1)
+            return -jnp.log(leaks).sum(1, keepdims=True)
+
+        def smooth(a: Array, self: Residuals) -> Array:
+            maps, basis = self.design.maps(), self.design.basis
+            inverse = self.design.inverse(maps, a)
+            change = _for_each_penalty(inverse, logdet_change)
+            if maps.escape is not None:
+                flat = Inverse(0 * maps.gram, maps.penalty, 1 + 0 * a[:1, :, :1], 1 / basis.stiffness[None, :, None])
+                change -= logdet_change(flat)[0]
+            leaking = (self._stiffness() > 0).astype(a.dtype).sum()
+            penalised = len(maps.gram) - (basis.stiffness == 0).astype(a.dtype).sum() - basis.undetermined
+            rescaling = leaking * jnp.log(self.divisor(a, self.dimensions <= 0))
+            return change - penalised * jnp.log(a) + rescaling
+
+        return self._blend(sharp, smooth, a)
+
+    def noise_energy(self, a: Array, noise: Array | None) -> Array:
+        """E‖T ε‖², weighted, for independent noise of these variances, or of 1: `(L, 1, 1)`."""
+        plain = noise is None and self.design.weights is None
+
+        def loads(self: Residuals, noise: Array | None) -> Array:
+            ones = jnp.ones(len(self.y), self.y.dtype)
+            return weigh(noise, weigh(self.design.weights, ones))
+
+        def sharp(a: Array, self: Residuals, noise: Array | None) -> Array:
+            if plain:
+                return self.dimensions + (self._leaks(a) ** 2).sum(1, keepdims=True)
+            read = weigh(noise, self.design.maps().read ** 2).sum(0)
+            floor = (loads(self, noise) * self.outside_diagonal).sum()
+            return floor + _sum_over_directions(self._leaks(a) ** 2, read[:, None])
+
+        def smooth(a: Array, self: Residuals, noise: Array | None) -> Array:
+            design, maps, load = self.design, self.design.maps(), loads(self, noise)
+            inverse = design.inverse(maps, a)
+            share = load * design.shares()
+            read, write = design.noise_gram(maps, noise), design.write_gram(maps)
+            crossed = maps.gram if plain else matmul(maps.read.T, weigh(load, maps.write))
+            fitted = trace_of_sandwich(inverse, read, write, plain and design.spectral)
+            return ((load - share).sum() - 2 * trace(inverse, crossed) + fitted)[:, None, None]
+
+        if not self.design.spectral:
+            return not_negative(smooth(a, self, noise))
+        return blend(sharp, smooth, a, self, noise)
+
+    def for_leaving_out(self) -> "Residuals":
+        """Settle which rows P misses, for each target: their `outside_diagonal` becomes zero.
+
+        Any other diagonal that rounding swamps is replaced by its Cauchy–Schwarz bound, which is
+        exact when P has rank one. The diagonal comes back as `(n, q)`.
+        """
+        weights, rounding = lax.stop_gradient((self.design.weights, self.design.basis.rounding))
+        squares = weigh(weights, self.outside**2)
+        total = lax.stop_gradient(weigh(weights, self.y**2)).sum(0, keepdims=True)
+        diagonal = self.outside_diagonal[:, None]
+        swamped = diagonal <= rounding
+        missed = swamped & (squares <= rounding**2 * total)
+        bound = squares / squares.sum(0, keepdims=True)
+        diagonal = jnp.where(missed, 0, jnp.where(swamped, jnp.maximum(diagonal, bound), diagonal))
+        # A row that an unpenalised direction fits alone has no held-out prediction.
+        stranded = matmul(self.leverages, (self._stiffness()[0] > 0).astype(total.dtype)) <= rounding
+        outside = jnp.where(missed, jnp.where(stranded, jnp.nan, 0), self.outside)
+        return self._replace(outside=outside, outside_diagonal=diagonal)
+
+    def left_out(self, a: Array) -> Array:
+        """Each row's residual from the fit without it, `(L, n, q)`, after `for_leaving_out`."""
+
+        def gain(a: Array, self: Residuals) -> tuple[Array, Array]:
+            missed = (self.outside_diagonal == 0)[None]
+            return jnp.where(missed, 1, self.divisor(a, True)), self.divisor(a, missed)
+
+        def sharp_residuals(a: Array, self: Residuals) -> Array:
+            leaked = self._relative_leaks(a) * self.along[None]
+            inside = einsum("nk,lkq->lnq", self.design.maps().write, leaked)
+            return self.outside[None] + gain(a, self)[0] * inside
+
+        def smooth_residuals(a: Array, self: Residuals) -> Array:
+            return self._smooth_residuals(a) / gain(a, self)[1]
+
+        def sharp_diagonal(a: Array, self: Residuals) -> Array:
+            inside = einsum("nk,lkq->lnq", self.leverages, self._relative_leaks(a))
+            return self.outside_diagonal[None] + gain(a, self)[0] * inside
+
+        def smooth_diagonal(a: Array, self: Residuals) -> Array:
+            design, maps = self.design, self.design.maps()
+            inverse = design.inverse(maps, a)
+            if maps.escape is not None:
+                diagonal = a * _for_each_penalty(inverse, lambda R: diagonal_of(R, maps.escape, maps.read))
+            else:
+                diagonal = 1 - _for_each_penalty(inverse, lambda R: diagonal_of(R, maps.write, maps.read))
+                diagonal -= design.shares()[None, :, None]
+            return diagonal / gain(a, self)[1]
+
+        residuals = blend(sharp_residuals, smooth_residuals, a, self)
+        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)

@@ -1,0 +1,131 @@
+"""Second moments in square-root form, so that a squared error is a sum of squares."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge import _linalg
+from jaxridge._autodiff import derivative_only, graft, not_negative
+from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
+from jaxridge._linalg import einsum, epsilon, fall_back, gram, matmul, pad_to, sqrt_or_none, weigh
+
+
+class Root(NamedTuple):
+    """E(y − bᵀx)² = Σᵢ massᵢ (yᵢ − bᵀxᵢ)² + rest, for each target.
+
+    Either the rows are data, with a `mass` each, or they are a frozen p×p factor. A factor has
+    no derivative where a variance is zero, so the moments' derivatives ride on `rest` and on two
+    slack matrices whose value is zero.
+    """
+
+    x: Array  # (r, p)
+    y: Array  # (r, q)
+    rest: Array  # (q,)
+    mass: Array | None = None
+    slack_xx: Array | None = None
+    slack_xy: Array | None = None
+
+    def xx(self) -> Array:
+        product = matmul(self.x.T, weigh(self.mass, self.x))
+        return product if self.slack_xx is None else product + self.slack_xx
+
+    def xy(self) -> Array:
+        product = matmul(self.x.T, weigh(self.mass, self.y))
+        return product if self.slack_xy is None else product + self.slack_xy
+
+    def yy(self) -> Array:
+        return weigh(self.mass, self.y**2).sum(0) + self.rest
+
+    def with_row(self, x: Array, y: Array) -> "Root":
+        """Moments about a point that lies (x, y) short of the mean."""
+        mass = None if self.mass is None else jnp.pad(self.mass, (0, 1), constant_values=1)
+        rows = jnp.concatenate([self.x, x[None]]), jnp.concatenate([self.y, y[None]])
+        return self._replace(x=rows[0], y=rows[1], mass=mass)
+
+    def in_basis(self, right: Array) -> "Root":
+        """The moments of rightᵀx."""
+        moved = self._replace(x=matmul(self.x, right))
+        if self.slack_xx is None or self.slack_xy is None:
+            return moved
+        return moved._replace(
+            slack_xx=derivative_only(matmul(right.T, matmul(self.slack_xx, right))),
+            slack_xy=derivative_only(matmul(right.T, self.slack_xy)),
+        )
+
+    def squared_error(self, coef: Array) -> Array:
+        """`(L, q)` for coefficients `(L, p, q)`."""
+        residuals = self.y[:, None] - einsum("rp,lpq->rlq", self.x, coef)
+        error = weigh(self.mass, residuals**2).sum(0) + self.rest[None]
+        if self.slack_xx is None or self.slack_xy is None:
+            return error
+        slack = einsum("ij,ljq->liq", self.slack_xx, coef) - 2 * self.slack_xy[None]
+        return error + derivative_only((coef * slack).sum(1))
+
+    def reduced(self, divisor: float = 1) -> "Root":
+        """The same moments, over `divisor`, on p rows."""
+        p, root = self.x.shape[1], sqrt_or_none(self.mass)
+        x, y = lax.stop_gradient((weigh(root, self.x), weigh(root, self.y)))
+        x, y, rest = _triangulate(pad_to(x, p), pad_to(y, p))
+        return Root(
+            x / divisor**0.5,
+            y / divisor**0.5,
+            graft(rest + self.rest, self.yy()) / divisor,
+            None,
+            derivative_only(self.xx() / divisor),
+            derivative_only(self.xy() / divisor),
+        )
+
+
+def _triangulate(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """R and Qᵀy of x = QR, and each target's squared norm outside Q."""
+    p = x.shape[1]
+
+    def by_reflections() -> tuple[Array, Array, Array]:
+        if y.shape[1] <= p:
+            R = _linalg.qr_triangle(jnp.concatenate([x, y], 1))
+            return R[:p, :p], R[:p, p:], (R[p:, p:] ** 2).sum(0)
+        Q, R = _linalg.qr(x)
+        along = matmul(Q.T, y)
+        return R, along, ((y - matmul(Q, along)) ** 2).sum(0)
+
+    if len(x) < 2 * p or not worth_a_gram_matrix(*x.shape):
+        return by_reflections()
+    factor = cholesky(gram(x))
+
+    def by_gram_matrix() -> tuple[Array, Array, Array]:
+        along = matmul(factor.inverse.T, matmul(x.T, y))
+        return factor.root, along, ((y - matmul(x, matmul(factor.inverse, along))) ** 2).sum(0)
+
+    return fall_back(factor.condition > condition_limit(x), by_reflections, by_gram_matrix)
+
+
+def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
+    """Factor given moments, and say whether they are a covariance, up to rounding."""
+    symmetric = (xx + xx.T) / 2
+    cov, cross, var = lax.stop_gradient((symmetric, xy, yy))
+    p, eps = len(cov), epsilon(cov)
+    scale = jnp.sqrt(jnp.where(jnp.diagonal(cov) == 0, 1, jnp.abs(jnp.diagonal(cov))))
+    scales = scale[:, None] * scale[None]
+    factor = cholesky(cov)
+
+    def by_cholesky() -> tuple[Array, Array, Array]:
+        along = matmul(factor.inverse.T, cross)
+        margin = 16 * eps * (p + factor.condition)
+        return factor.root, along, ((along**2).sum(0) <= var * (1 + margin)).all()
+
+    def by_eigenvalues() -> tuple[Array, Array, Array]:
+        values, vectors = _linalg.eigh(cov / scales)
+        rounding = 2 * eps * (values[-1] + p**0.5)
+        along = matmul(vectors.T, cross / scale[:, None])
+        explained = (along**2 / (values + 16 * rounding)[:, None]).sum(0)
+        valid = (values[0] >= -8 * rounding) & (explained <= var * (1 + 16 * rounding)).all()
+        kept = (values > rounding)[:, None]
+        root = jnp.sqrt(values)[:, None]
+        x = jnp.where(kept, root * vectors.T * scale[None], 0) * (jnp.diagonal(cov) != 0)[None].astype(cov.dtype)
+        return x, jnp.where(kept, along / root, 0), valid
+
+    x, y, valid = fall_back(factor.condition * eps > 1e-4, by_eigenvalues, by_cholesky)
+    valid &= (jnp.abs(xx - xx.T) <= 1e-3 * scales).all()
+    rest = not_negative(yy - (y**2).sum(0))
+    return Root(x, y, rest, None, derivative_only(symmetric), derivative_only(xy)), valid

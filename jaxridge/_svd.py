@@ -1,0 +1,107 @@
+"""A thin SVD that knows its rank, and stays accurate when columns differ in scale."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge import _linalg
+from jaxridge._cholesky import condition_limit, worth_a_gram_matrix
+from jaxridge._linalg import epsilon, fall_back, gram, matmul
+
+# Up to this size LAPACK's default SVD is already the QR iteration.
+_SMALL = 25
+# Columns whose norms lie within this ratio lose at most that many roundings to the default SVD.
+_SIMILAR_SCALES = 64
+
+
+class Svd(NamedTuple):
+    """Z = left diag(values) rightᵀ, with values in descending order.
+
+    A value that rounding alone can explain is exactly zero. The square one of the two factors
+    is complete; the other is meaningless in the columns of the zero values.
+    """
+
+    left: Array
+    values: Array
+    right: Array
+    # How far `left` may be from orthonormal.
+    rounding: Array
+
+
+def decompose(Z: Array, norms: Array | None = None) -> Svd:
+    """`norms` are the columns' norms before any projection that left rounding in them."""
+    wide = Z.shape[1] > Z.shape[0]
+    if norms is not None or not worth_a_gram_matrix(*Z.shape):
+        return _by_reflections(Z, norms)
+    squares, vectors = _linalg.eigh(matmul(Z, Z.T) if wide else gram(Z))
+    squares, vectors = squares[::-1], vectors[:, ::-1]
+    condition = squares[0] / squares[-1]
+
+    def by_gram_matrix() -> Svd:
+        values = jnp.sqrt(squares)
+        rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
+        if wide:
+            return Svd(vectors, values, matmul(Z.T, vectors / values[None]), rounding)
+        return Svd(matmul(Z, vectors / values[None]), values, vectors, rounding)
+
+    accurate = (squares[-1] > jnp.finfo(Z.dtype).tiny ** 0.75) & (condition < condition_limit(Z))
+    return fall_back(~accurate, lambda: _by_reflections(Z, None), by_gram_matrix)
+
+
+def column_norms(Z: Array) -> Array:
+    largest = jnp.abs(Z).max(0)
+    return largest * jnp.sqrt(((Z / jnp.where(largest > 0, largest, 1)[None]) ** 2).sum(0))
+
+
+def _tolerance(Z: Array) -> float:
+    return epsilon(Z) * (4 + max(Z.shape) ** 0.25 + min(Z.shape) ** 0.5)
+
+
+def _by_reflections(Z: Array, norms: Array | None) -> Svd:
+    if Z.shape[1] > Z.shape[0]:
+        own_norms = column_norms(Z)
+        order = jnp.argsort(-own_norms)  # reflections keep small rows only after the large ones
+        Q, R = _linalg.qr(Z.T[order])
+        right, values, left, floor = _graded_svd(R, own_norms)
+        right = matmul(Q, right)[jnp.argsort(order)]
+    else:
+        Q, R = _linalg.qr(Z)
+        own_norms = column_norms(R)
+        left, values, right, floor = _graded_svd(R, own_norms)
+        left = matmul(Q, left)
+    # Rank is decided on unit-norm columns: a direction is null if its columns cancel to rounding.
+    cancelled = column_norms((own_norms if norms is None else norms)[:, None] * right)
+    alive = values > _tolerance(Z) * jnp.maximum(cancelled, floor)
+    alive &= jnp.arange(len(values)) < (own_norms > 0).sum()
+    return Svd(left, jnp.where(alive, values, 0), right, jnp.asarray(_tolerance(Z), Z.dtype))
+
+
+def _graded_svd(R: Array, norms: Array) -> tuple[Array, Array, Array, Array]:
+    """The SVD of a square R, and the size of the errors that it spreads over all values.
+
+    With large columns first, the QR iteration gets even the smallest singular values right to
+    a few roundings of their own size. Divide and conquer is much faster but does not.
+    """
+
+    def graded() -> tuple[Array, Array, Array, Array]:
+        order = jnp.argsort(-column_norms(R))
+        Q, sorted_R = _linalg.qr(R[:, order])
+        solver = _linalg.svd if len(R) <= _SMALL else _linalg.svd_by_qr_iteration
+        left, values, right = solver(sorted_R)
+        return matmul(Q, left), values, right.T[jnp.argsort(order)], jnp.zeros((), R.dtype)
+
+    def plain() -> tuple[Array, Array, Array, Array]:
+        left, values, right = _linalg.svd(R)
+        return left, values, right.T, norms.max()
+
+    if len(R) <= _SMALL:
+        return graded()
+    smallest = jnp.where(norms > 0, norms, jnp.inf).min()
+    return fall_back(norms.max() > _SIMILAR_SCALES * smallest, graded, plain)
+
+
+def reflect(direction: Array, rows: Array) -> Array:
+    """Apply the reflection that swaps a non-negative unit `direction` with minus the first axis."""
+    normal = lax.stop_gradient(direction).at[0].add(1)
+    return rows - (normal / normal[0])[:, None] * matmul(normal, rows)[None]
