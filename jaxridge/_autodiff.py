@@ -12,26 +12,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
-@jax.custom_jvp
-def _graft(value: Array, smooth: Array) -> Array:
-    return value
-
-
-@_graft.defjvp
-def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _graft(*primals), tangents[1]
-
-
-def graft(value: Array, smooth: Array) -> Array:
-    """`value` with the derivatives of `smooth`, which is dead code until one is taken."""
-    return _graft(lax.stop_gradient(value), smooth)
+# A primitive rather than a custom_jvp: inside a scan, reverse mode inlines those and forgets
+# their rule, which makes a second derivative wrong in silence. For the same reason every
+# custom_jvp in this package has a body, or a rule's first result, with the right derivative.
+_zero = Primitive("derivative_only")
+_zero.def_impl(jnp.zeros_like)
+_zero.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_zero, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+batching.defvectorized(_zero)
+ad.primitive_jvps[_zero] = lambda primals, tangents: (_zero.bind(*primals), tangents[0])
 
 
 def derivative_only(smooth: Array) -> Array:
-    """Zero, with the derivatives of `smooth`."""
-    return graft(jnp.zeros_like(smooth), smooth)
+    """Zero, with the derivatives of `smooth`, which is dead code until one is taken."""
+    return _zero.bind(smooth)
+
+
+def graft(value: Array, smooth: Array) -> Array:
+    """`value` with the derivatives of `smooth`."""
+    return lax.stop_gradient(value) + derivative_only(smooth)
 
 
 def not_negative(x: Array) -> Array:
@@ -45,7 +48,7 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """The tangent of `fn(*primals)`, tracing nothing for leaves with a symbolic zero tangent."""
+    """`jax.jvp`, tracing nothing for leaves with a symbolic zero tangent."""
     leaves, structure = jax.tree.flatten(primals)
     moving = {
         i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
@@ -54,13 +57,13 @@ def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any
     def of_moving(values: dict[int, Array]) -> Any:
         return fn(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
 
 def blend(sharp: Callable[..., Array], smooth: Callable[..., Array], a: Array, *rest: Any) -> Array:
     """Two forms of one function of `(a, *rest)` that acts on each penalty in `a` separately.
 
-    `sharp` gives the value and the derivatives in `a`; `smooth` gives all others.
+    `sharp` gives the value and the first derivative in `a`; `smooth` gives all others.
     """
 
     def slope(fn: Callable[..., Array], a: Array, *rest: Any) -> Array:
@@ -75,10 +78,10 @@ def blend(sharp: Callable[..., Array], smooth: Callable[..., Array], a: Array, *
         (a, rest), (da, drest) = primals, tangents
         terms = []
         if not isinstance(da, SymbolicZero):
-            terms.append(da * blend(partial(slope, sharp), partial(slope, smooth), a, *rest))
+            terms.append(da * graft(slope(sharp, a, *rest), slope(smooth, a, *rest)))
         if not all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(drest)):
-            terms.append(jvp_of_perturbed(partial(smooth, a), rest, drest))
-        value = blended(a, rest)
+            terms.append(jvp_of_perturbed(partial(smooth, a), rest, drest)[1])
+        value = graft(sharp(a, *rest), smooth(a, *rest))
         return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
 
     return blended(a, rest)

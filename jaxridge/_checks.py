@@ -1,6 +1,5 @@
 """Turn what users pass into arrays, and refuse bad shapes and values."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,12 +14,7 @@ Shape = tuple[int, ...]
 T = TypeVar("T")
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
-_NOT_NEGATIVE = frozenset({"lam", "lams", "weights", "noise_var", "var_y"})
-
-
-def static_field(**options: Any) -> Any:
-    """A dataclass field that is part of a pytree's structure rather than a leaf."""
-    return dataclasses.field(metadata={"static": True}, **options)
+_NOT_NEGATIVE = frozenset({"lam", "lams", "weights", "noise_var", "var_y", "std", "factor_var"})
 
 
 def is_traced(tree: Any) -> bool:
@@ -104,6 +98,15 @@ def require_values(**inputs: Any) -> None:
             raise ValueError(f"{name} must not be negative, but it holds {values.min():g}")
         if name == "weights" and not values.any():
             raise ValueError("weights are all zero, which leaves no rows")
+
+
+def read_parameters(**given: Any) -> dict[str, Any]:
+    """A model's parameters as JAX arrays of one precision, which the first of them sets."""
+    arrays = {name: as_array(name, value) for name, value in given.items()}
+    dtype = working_dtype(next(iter(arrays.values())))
+    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    require_values(**arrays)
+    return {name: jnp.asarray(array) for name, array in arrays.items()}
 
 
 def values_are_good(**inputs: Any) -> Array:

@@ -14,9 +14,9 @@ from jaxridge._basis import (
     dual_basis,
     primal_basis,
 )
-from jaxridge._results import pytree
+from jaxridge._results import pytree, static_field
 from jaxridge._centring import Table, centred, to_table, weighted_mean
-from jaxridge._checks import as_array, checked, poison, static_field
+from jaxridge._checks import as_array, checked, poison
 from jaxridge._inverse import Inverse, diagonal_of
 from jaxridge._linalg import einsum, epsilon, gram, matmul, weigh
 from jaxridge._problem import FIT, Problem, read_intercept, read_problem, require_targets

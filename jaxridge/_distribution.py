@@ -4,17 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import ndtri
 
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
-from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape, static_field
+from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape
 from jaxridge._design import Design, factored, read_regression
-from jaxridge._linalg import einsum, epsilon, matmul
+from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
-from jaxridge._results import hidden_field, pytree
-from jaxridge._root import root_of_covariance
+from jaxridge._results import hidden_field, pytree, static_field
+from jaxridge._root import is_covariance
+from jaxridge._sampling import as_shape, covariance_root
 
 
 @pytree
@@ -113,17 +114,13 @@ def estimator_distribution(
     return _distribution(X=source, mean=targets, lam=read_lam(lam, dtype), noise_cov=noise)
 
 
-def as_shape(shape: int | Shape) -> Shape:
-    return (shape,) if isinstance(shape, int) else tuple(shape)
-
-
 @checked(undefined="noise_cov is not a covariance: it is negative, indefinite or asymmetric")
 def _distribution(X: Problem | Design, mean: Table, lam: Array, noise_cov: Array) -> EstimatorDistribution:
     (flat, grid), targets = flat_grid(lam), mean.values.shape[1:]
     design = factored(X, flat)
     y, maps = design.centred_targets(mean)[0], design.maps()
     if noise_cov.ndim == 2:
-        valid = root_of_covariance(noise_cov, noise_cov[:, :0], noise_cov[0, :0])[1]
+        valid = is_covariance(noise_cov)
     else:
         valid = (noise_cov >= 0).all()
         noise_cov = jnp.diag(jnp.broadcast_to(noise_cov, targets)) if targets else noise_cov
@@ -140,21 +137,9 @@ def _distribution(X: Problem | Design, mean: Table, lam: Array, noise_cov: Array
     )
 
 
-def semidefinite_cholesky(cov: Array) -> Array:
-    """A differentiable U with UᵀU = cov. Where cov is singular, rows of U are zero."""
-    floor = 4 * len(cov) * epsilon(cov) * jnp.diagonal(cov)
-
-    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
-        spent = rest[j, j] <= floor[j]
-        row = jnp.where(spent, 0, rest[j] / jnp.sqrt(jnp.where(spent, 1, rest[j, j])))
-        return rest - row[:, None] * row[None], row
-
-    return lax.scan(eliminate, (cov + cov.T) / 2, jnp.arange(len(cov)))[1]
-
-
 @jax.jit(static_argnames="shape")
 def _sample(law: EstimatorDistribution, key: Array, shape: Shape) -> Array:
-    root = semidefinite_cholesky(jnp.atleast_2d(law.col_cov))
+    root = covariance_root(jnp.atleast_2d(law.col_cov))
     gain = law.gain.reshape(-1, *law.gain.shape[-2:])
     noise = matmul(jax.random.normal(key, (*shape, gain.shape[2], len(root)), gain.dtype), root)
     draws = einsum("lpn,...nq->...lpq", gain, noise).reshape(shape + law.mean.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxridge._autodiff import graft
+from jaxridge._autodiff import derivative_only, graft
 from jaxridge._linalg import einsum, matmul
 
 
@@ -65,7 +65,8 @@ def _trace_with_change(N: Array, inverse: Inverse, change: Inverse) -> Array:
 @jax.custom_jvp
 def trace(inverse: Inverse, C: Array) -> Array:
     """tr(R C), `(L,)`."""
-    return matmul(inverse.diagonal[..., 0], jnp.diagonal(C))
+    value = matmul(inverse.diagonal[..., 0], jnp.diagonal(C))
+    return graft(value, jnp.trace(inverse.solve(C), axis1=1, axis2=2))
 
 
 @trace.defjvp
@@ -82,8 +83,10 @@ def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool)
     def value(inverse: Inverse, A: Array, B: Array) -> Array:
         r = inverse.diagonal[..., 0]
         if a_is_diagonal:
-            return matmul(r * r, jnp.diagonal(A) * jnp.diagonal(B))
-        return (matmul(r, A * B) * r).sum(1)
+            quick = matmul(r * r, jnp.diagonal(A) * jnp.diagonal(B))
+        else:
+            quick = (matmul(r, A * B) * r).sum(1)
+        return graft(quick, einsum("lij,ij->l", inverse.sandwich(A), B))
 
     @value.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
@@ -102,7 +105,8 @@ def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool)
 @jax.custom_jvp
 def logdet_change(inverse: Inverse) -> Array:
     """Zero, `(L,)`, with the derivatives of the pencil's log determinant."""
-    return jnp.zeros(len(inverse.a), inverse.a.dtype)
+    pencil = jnp.diagonal(inverse.gram)[None] + inverse.a[:, 0] * jnp.diagonal(inverse.penalty)[None]
+    return derivative_only((inverse.diagonal[..., 0] * pencil).sum(1))
 
 
 @logdet_change.defjvp

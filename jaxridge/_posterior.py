@@ -9,7 +9,7 @@ from jax import Array
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
 from jaxridge._design import Design, factored, read_regression
-from jaxridge._distribution import as_shape
+from jaxridge._sampling import as_shape
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows

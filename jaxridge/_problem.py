@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge._results import pytree
+from jaxridge._results import pytree, static_field
 from jaxridge._centring import Table, to_table
 from jaxridge._checks import (
     Shape,
@@ -15,7 +15,6 @@ from jaxridge._checks import (
     is_traced,
     require_axes,
     require_shape,
-    static_field,
     working_dtype,
 )
 
@@ -144,6 +143,21 @@ def flat_grid(lam: Array, per_target: bool = False) -> tuple[Array, Shape]:
     """λ as `(L, 1, 1)`, or `(L, 1, q)` per target, and the shape that L stands for."""
     grid = lam.shape[:-1] if per_target else lam.shape
     return lam.reshape(-1, 1, lam.shape[-1] if per_target else 1), grid
+
+
+def read_ps(ps: Any, columns: int) -> tuple[int, ...]:
+    if is_traced(ps):
+        raise ValueError("ps must be concrete, since they fix shapes: close over them under jit")
+    sizes = np.asarray(ps if hasattr(ps, "shape") or not np.iterable(ps) else list(ps))
+    require_axes("ps", sizes.shape, "number of p,")
+    if sizes.dtype.kind not in "iu":
+        raise ValueError(f"ps must be integers, not {sizes.dtype}")
+    if sizes.min() < 1 or sizes.max() > columns:
+        raise ValueError(
+            f"ps must lie between 1 and the {columns} columns of X, "
+            f"but they run from {sizes.min()} to {sizes.max()}"
+        )
+    return tuple(sizes.tolist())
 
 
 def read_noise(noise_var: Any, name: str, y_shape: Shape, dtype: np.dtype) -> Any:

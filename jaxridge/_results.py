@@ -1,4 +1,4 @@
-"""What all results share: they are frozen pytrees that print as a short summary."""
+"""What all results and models share: they are frozen pytrees that print as a short summary."""
 
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
@@ -6,9 +6,22 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxridge._checks import static_field
-
 T = TypeVar("T")
+
+
+def static_field(**options: Any) -> Any:
+    """Part of a pytree's structure rather than a leaf."""
+    return dataclasses.field(metadata={"role": "static"}, **options)
+
+
+def hidden_field(**options: Any) -> Any:
+    """A leaf that the summary leaves out."""
+    return dataclasses.field(repr=False, **options)
+
+
+def label_field(default: None = None) -> Any:
+    """Neither leaf nor structure, so a transformation resets it rather than maps or compares it."""
+    return dataclasses.field(default=default, repr=False, metadata={"role": "label"})
 
 
 def describe(value: Any) -> str:
@@ -25,16 +38,35 @@ def summary(self: Any, *names: str) -> str:
     return f"{type(self).__name__}({listed})"
 
 
-def hidden_field(**options: Any) -> Any:
-    """A leaf that the summary leaves out."""
-    return dataclasses.field(repr=False, **options)
+def set_fields(instance: T, **values: Any) -> T:
+    """Fill a frozen instance, from its own `__init__`."""
+    vars(instance).update(values)
+    return instance
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(hidden_field, static_field))
+@dataclass_transform(frozen_default=True, field_specifiers=(hidden_field, static_field, label_field))
 def pytree(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass and a pytree, printed by `summary` unless it says how."""
+    """Make a class a frozen dataclass and a pytree, printed by `summary` unless it says how.
+
+    An `__init__` of its own, which checks its arguments, is not run when JAX rebuilds it.
+    """
+    own_init = "__init__" in vars(cls)
     if "__repr__" not in vars(cls):
         cls.__repr__ = summary  # type: ignore[method-assign]
-    return jax.tree_util.register_dataclass(
-        dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls)
+    made: Any = dataclasses.dataclass(frozen=True, repr=False, eq=False, init=not own_init)(cls)
+    leaves, static, labels = (
+        [field.name for field in dataclasses.fields(made) if field.metadata.get("role") == role]
+        for role in (None, "static", "label")
     )
+    if not own_init:
+        return jax.tree_util.register_dataclass(made, leaves, static, labels)
+
+    def flatten(x: T) -> tuple[list, tuple]:
+        keyed = [(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in leaves]
+        return keyed, tuple(getattr(x, name) for name in static)
+
+    def rebuild(structure: Any, values: Any) -> T:
+        return set_fields(object.__new__(made), **dict(zip(static + leaves, (*structure, *values), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(made, flatten, rebuild)
+    return made

@@ -66,7 +66,7 @@ class Root(NamedTuple):
         """The same moments, over `divisor`, on p rows."""
         p, root = self.x.shape[1], sqrt_or_none(self.mass)
         x, y = lax.stop_gradient((weigh(root, self.x), weigh(root, self.y)))
-        x, y, rest = _triangulate(pad_to(x, p), pad_to(y, p))
+        x, y, rest = triangulate(pad_to(x, p), pad_to(y, p))
         return Root(
             x / divisor**0.5,
             y / divisor**0.5,
@@ -77,8 +77,11 @@ class Root(NamedTuple):
         )
 
 
-def _triangulate(x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """R and Qᵀy of x = QR, and each target's squared norm outside Q."""
+def triangulate(x: Array, y: Array, quick: bool = True) -> tuple[Array, Array, Array]:
+    """R and Qᵀy of x = QR, and each target's squared norm outside Q.
+
+    `quick` permits a Gram matrix where that is accurate.
+    """
     p = x.shape[1]
 
     def by_reflections() -> tuple[Array, Array, Array]:
@@ -89,7 +92,7 @@ def _triangulate(x: Array, y: Array) -> tuple[Array, Array, Array]:
         along = matmul(Q.T, y)
         return R, along, ((y - matmul(Q, along)) ** 2).sum(0)
 
-    if len(x) < 2 * p or not worth_a_gram_matrix(*x.shape):
+    if not quick or len(x) < 2 * p or not worth_a_gram_matrix(*x.shape):
         return by_reflections()
     factor = cholesky(gram(x))
 
@@ -98,6 +101,10 @@ def _triangulate(x: Array, y: Array) -> tuple[Array, Array, Array]:
         return factor.root, along, ((y - matmul(x, matmul(factor.inverse, along))) ** 2).sum(0)
 
     return fall_back(factor.condition > condition_limit(x), by_reflections, by_gram_matrix)
+
+
+def is_covariance(cov: Array) -> Array:
+    return root_of_covariance(cov, cov[:, :0], cov[0, :0])[1]
 
 
 def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:

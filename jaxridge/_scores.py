@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
@@ -185,21 +186,20 @@ def _reml_score(design: Design, y: Table, lam: Array) -> Array:
 def _penalty_logdet_change(tikhonov: Array) -> Array:
     """Zero, with the derivatives of log pdet ΓᵀΓ at constant rank."""
     if tikhonov.ndim == 1:
-        logdet = jnp.log(jnp.where(tikhonov == 0, 1, tikhonov**2)).sum()
-        return logdet - lax.stop_gradient(logdet)
+        return derivative_only(jnp.log(jnp.where(tikhonov == 0, 1, tikhonov**2)).sum())
     return _matrix_logdet_change(tikhonov)
+
+
+def _logdet_slope(tikhonov: Array) -> Array:
+    """2 Γ⁺ᵀ. The pseudo-inverse is the least-squares fit to the identity."""
+    design = factored(Problem(Table(tikhonov), None, None, "none", True))
+    zero = jnp.zeros((1, 1, 1), tikhonov.dtype)
+    return 2 * coefficients(design, jnp.eye(len(tikhonov), dtype=tikhonov.dtype), zero)[0].T
 
 
 @jax.custom_jvp
 def _matrix_logdet_change(tikhonov: Array) -> Array:
-    return jnp.zeros((), tikhonov.dtype)
+    return derivative_only((lax.stop_gradient(_logdet_slope(tikhonov)) * tikhonov).sum())
 
 
-@_matrix_logdet_change.defjvp
-def _matrix_logdet_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (tikhonov,), (change,) = primals, tangents
-    # The least-squares coefficients of the identity are the pseudo-inverse.
-    design = factored(Problem(Table(tikhonov), None, None, "none", True))
-    zero = jnp.zeros((1, 1, 1), tikhonov.dtype)
-    inverse = coefficients(design, jnp.eye(len(tikhonov), dtype=tikhonov.dtype), zero)[0]
-    return _matrix_logdet_change(tikhonov), 2 * (inverse.T * change).sum()
+_matrix_logdet_change.defjvps(lambda change, _, tikhonov: (_logdet_slope(tikhonov) * change).sum())

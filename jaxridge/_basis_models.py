@@ -1,0 +1,182 @@
+"""A function of a scalar ξ, approximated in a basis: the paper's Examples B and C."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxridge._checks import is_traced, read_parameters, require_count, require_shape
+from jaxridge._densities import Uniform, as_pytree_function
+from jaxridge._linalg import weigh
+from jaxridge._moments import Moments
+from jaxridge._results import hidden_field, pytree, set_fields, static_field
+from jaxridge._sampling import with_noise
+
+Function = Callable[[Array], Array]
+
+
+def _read(f: Function, basis: Function, density: Any, **scalars: Any) -> dict[str, Any]:
+    density = Uniform() if density is None else density
+    values = read_parameters(**scalars)
+    for name, value in values.items():
+        require_shape(name, value.shape, [()], "y is a scalar")
+    return dict(values, f=as_pytree_function("f", f), basis=as_pytree_function("basis", basis), density=density)
+
+
+class _InBasis:
+    f: Function
+    basis: Function
+    density: Any
+
+    def features(self, xi: Any) -> Array:
+        """The basis at `xi`, `(n,)`, standardised under the training density (2.36): `(n, p)`.
+
+        >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([0.0, 0.5])).shape
+        (2, 3)
+        """
+        nodes, weights = self.density.quadrature()
+        xi = jnp.asarray(xi, nodes.dtype)
+        require_shape("xi", xi.shape, [(xi.size,)], "ξ is a scalar")
+        at_nodes = self.basis(nodes)
+        if at_nodes.ndim != 2 or len(at_nodes) != len(nodes):
+            raise ValueError(f"basis must map shape (n,) to (n, p), but it maps {nodes.shape} to {at_nodes.shape}")
+        first = at_nodes[jnp.argmax(weights)][None]
+        mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)
+        variance = (weigh(weights, at_nodes - mean) * (at_nodes - mean)).sum(0, keepdims=True)
+        return (self.basis(xi) - mean) / jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+    def _rows(self, xi: Array) -> tuple[Array, Array]:
+        return self.features(xi), self.f(xi)
+
+    def _draw_rows(self, key: Array, n: int) -> tuple[Array, Array, Array]:
+        own_key, noise_key = jax.random.split(key)
+        return *self._rows(self.density.sample(own_key, require_count("n", n))), noise_key
+
+    def _nodes(self, support: Any, density: Any) -> tuple[Array, Array, Array]:
+        if support is not None and density is not None:
+            raise ValueError("give support or density, not both")
+        if support is not None:
+            low, high = support
+            density = Uniform(low, high, panels=getattr(self.density, "panels", 32))
+        return _rows_at_nodes(self, self.density if density is None else density)
+
+
+@jax.jit
+def _rows_at_nodes(model: _InBasis, density: Any) -> tuple[Array, Array, Array]:
+    nodes, weights = density.quadrature()
+    X, values = model._rows(nodes.astype(model.density.quadrature()[0].dtype))
+    return X, values, weights
+
+
+@pytree
+class Additive(_InBasis):
+    """Example B: y = f(ξ) + ε, regressed on standardised functions of ξ.
+
+    `basis` maps ξ of shape `(n,)` to `(n, p)`. `density` is `Uniform(-1, 1)` unless given: a
+    `Normal`, a `Density`, or any pytree with their `sample` and `quadrature`.
+
+    >>> def waves(xi):
+    ...     return jnp.sin(xi[:, None] * jnp.array([[1.0, 2.0]]))
+    >>> ridge.models.Additive(jnp.tanh, waves, 0.1, density=ridge.models.Normal()).moments().p
+    2
+    """
+
+    f: Function = hidden_field()
+    basis: Function = hidden_field()
+    noise_var: Array
+    density: Any
+
+    def __init__(self, f: Function, basis: Function, noise_var: Any, *, density: Any = None) -> None:
+        set_fields(self, **_read(f, basis, density, noise_var=noise_var))
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
+        """`(X, y, mean)` of shapes `(n, p)`, `(n,)` and `(n,)`.
+
+        >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).sample(jax.random.key(0), n=30)[0].shape
+        (30, 3)
+        """
+        X, mean, noise_key = self._draw_rows(key, n)
+        return with_noise(noise_key, X, mean, self.noise_var)
+
+    def moments(self, support: Any = None, *, density: Any = None) -> Moments:
+        """The population, or that with ξ uniform on `support`, or with another `density`.
+
+        The features keep their training standardisation (3.40).
+
+        >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).moments(support=(1, 2)).p
+        3
+        """
+        X, mean, weights = self._nodes(support, density)
+        return Moments.from_samples(X, mean, weights=weights, noise_var=self.noise_var)
+
+
+@pytree
+class Powers:
+    """The basis ξ, ξ², …, ξ^degree.
+
+    >>> ridge.models.Powers(3)(jnp.array([2.0]))
+    Array([[2., 4., 8.]], dtype=float32)
+    """
+
+    degree: int = static_field()
+
+    def __call__(self, xi: Array) -> Array:
+        return jnp.cumprod(jnp.broadcast_to(xi[:, None], (len(xi), self.degree)), axis=1)
+
+
+@pytree
+class Polynomial(Additive):
+    """Section 3.4: `Additive` with the powers of ξ up to `degree`.
+
+    >>> ridge.models.Polynomial(jnp.exp, degree=20, noise_var=0.1)
+    Polynomial(noise_var=0.1, density=Uniform(low=-1, high=1))
+    """
+
+    def __init__(self, f: Function, degree: int, noise_var: Any, *, density: Any = None) -> None:
+        degree = require_count("degree", degree)
+        density = Uniform(panels=max(32, degree // 2)) if density is None else density
+        super().__init__(f, Powers(degree), noise_var, density=density)
+
+
+@pytree
+class Multiplicative(_InBasis):
+    """Example C: y = f(ξ)·ε with ε ~ N(`factor_mean`, `factor_var`), so noise differs by row.
+
+    The other arguments are those of `Additive`.
+
+    >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
+    >>> X, y, mean = model.sample(jax.random.key(0), n=30)
+    >>> model.noise_var(X, mean).shape
+    (30,)
+    """
+
+    f: Function = hidden_field()
+    basis: Function = hidden_field()
+    factor_var: Array
+    factor_mean: Array
+    density: Any
+
+    def __init__(
+        self, f: Function, basis: Function, factor_var: Any, *, factor_mean: Any = 1.0, density: Any = None
+    ) -> None:
+        if not is_traced(factor_mean) and jnp.ndim(factor_mean) == 0 and float(factor_mean) == 0:
+            raise ValueError("factor_mean must not be zero: a row's noise is read from its mean")
+        set_fields(self, **_read(f, basis, density, factor_var=factor_var, factor_mean=factor_mean))
+
+    def noise_var(self, X: Array, mean: Array) -> Array:
+        """Each row's noise variance, f(ξ)² · `factor_var` (2.46): `(n,)`."""
+        return self.factor_var * (mean / self.factor_mean) ** 2
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
+        """As `Additive.sample`."""
+        X, values, noise_key = self._draw_rows(key, n)
+        mean = self.factor_mean * values
+        return with_noise(noise_key, X, mean, self.noise_var(X, mean))
+
+    def moments(self, support: Any = None, *, density: Any = None) -> Moments:
+        """As `Additive.moments`."""
+        X, values, weights = self._nodes(support, density)
+        mean = self.factor_mean * values
+        return Moments.from_samples(X, mean, weights=weights, noise_var=self.noise_var(X, mean))

@@ -1,0 +1,174 @@
+"""Sweeps that keep statistics over draws rather than the cells."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxridge._cells import Found
+from jaxridge._checks import Shape, is_traced
+from jaxridge._devices import collect, stage
+from jaxridge._grid import all_fields, join_chunks
+from jaxridge._grid_results import Best, best_cells, to_dataset
+from jaxridge._results import hidden_field, pytree, static_field
+from jaxridge._schedule import require_room
+from jaxridge._sweep import Sweep, read_sweep
+from jaxridge._tally import BINS, Tally, add_draws, empty_tally, merge_tallies
+
+# The pivots come from these draws of a fixed key, so that separate runs share their bins.
+_PILOT = range(7)
+
+
+@pytree
+class Summary:
+    """A `Tally` of the training and of the test error, and the `Best` cell of each of `draws`.
+
+    >>> ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+    Tally(count=50, mean=float32[2,1])
+    """
+
+    train: Tally
+    test: Tally
+    best: Best
+    draws: Array = hidden_field()
+    lams: Array = hidden_field()
+    # Key data and a count for each run merged in, to tell when a draw would be counted twice.
+    runs: tuple[Array, Array] = hidden_field()
+    ps: tuple[int, ...] = static_field(repr=False)
+    n: int = static_field()
+    dims: tuple[str, ...] = static_field()
+
+    def merge(self, other: "Summary") -> "Summary":
+        """The summary of both runs: the same model and grid, with other draws or another key.
+
+        >>> first, second = (
+        ...     ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=draws)
+        ...     for draws in (range(50), range(50, 100))
+        ... )
+        >>> int(first.merge(second).test.count)
+        100
+        """
+        for name in ("n", "ps", "dims"):
+            if getattr(self, name) != getattr(other, name):
+                raise ValueError(f"summaries differ in {name}: {getattr(self, name)} and {getattr(other, name)}")
+        if self.test.histogram.shape != other.test.histogram.shape:
+            shapes = self.test.histogram.shape, other.test.histogram.shape
+            raise ValueError(f"summaries differ in their lams, targets or quantiles: {shapes[0]} and {shapes[1]}")
+        parts = [(x.best, x.draws, x.runs) for x in (self, other)]
+        best, draws, runs = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+        if not is_traced((self, other)):
+            if not np.allclose(self.lams, other.lams, rtol=1e-6, atol=0):
+                raise ValueError("summaries differ in their lams")
+            keys = np.repeat(np.unique(runs[0], axis=0, return_inverse=True)[1].ravel(), runs[1])
+            if len(np.unique(keys * 2**31 + np.asarray(draws))) < len(draws):
+                raise ValueError("summaries share draws of the same key, which would count twice")
+        tallies = merge_tallies(self.train, other.train), merge_tallies(self.test, other.test)
+        return Summary(*tallies, best, draws, self.lams, runs, self.ps, self.n, self.dims)
+
+    def to_xarray(self, quantiles: Any = (0.05, 0.25, 0.5, 0.75, 0.95)) -> Any:
+        """An `xarray.Dataset` of means, standard errors, quantiles and the best cells.
+
+        >>> summary = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50)
+        >>> summary.to_xarray().test_quantile.dims
+        ('quantile', 'p', 'lam')
+        """
+        quantiles = np.ravel(quantiles) if self.test.histogram.size else None
+        variables: dict[str, Any] = {f"best_{name}": (("draw",), x) for name, x in vars(self.best).items()}
+        for name, tally in (("train", self.train), ("test", self.test)):
+            variables |= {f"{name}_{x}": (self.dims, getattr(tally, x)) for x in ("mean", "stderr")}
+            if quantiles is not None:
+                variables[f"{name}_quantile"] = ("quantile", *self.dims), tally.quantile(quantiles)
+        return to_dataset(variables, draw=self.draws, p=self.ps, lam=self.lams, quantile=quantiles)
+
+
+def sweep_summary(
+    key: Array,
+    model: Any,
+    *,
+    n: int,
+    ps: Any,
+    lams: Any,
+    draws: int | range,
+    test: Any = None,
+    batch_size: int | None = None,
+    intercept: str = "fit",
+    weights: Any = None,
+    tikhonov: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    quantiles: bool = True,
+) -> Summary:
+    """`sweep`, reduced over draws on the device so that the cells are never stored.
+
+    It holds 6 KiB for each (p, λ, target), or next to nothing with `quantiles=False`, and four
+    numbers for each draw.
+
+    >>> summary = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50)
+    >>> summary.test.median.shape, summary.best.p.shape
+    ((2, 1), (50,))
+    """
+    job = read_sweep(key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh)
+    grid, total = job.grid, len(job.grid.draws)
+    size = math.prod(grid.cell_shape) * (8 * BINS * quantiles + 128) + 24 * total
+    require_room("The summary", size, "Use a coarser grid, quantiles=False, or fewer draws in each run.")
+    lams, ps, chunk = jnp.asarray(grid.shared["lams"]), grid.job.plan.ps, grid.schedule.chunk
+    devices = 1 if grid.mesh is None else grid.mesh.size
+    start = stage(_start, grid.mesh, bool(quantiles), grid.eager)
+    add = stage(_add, grid.mesh, (ps, grid.targets), grid.eager, grid.eager)
+    tallies = start(np.zeros(devices, np.int32), _pilot(job))
+
+    def step(tallies: Any, found: Found, count: Any) -> tuple[Any, Best]:
+        return add(tallies, (found, np.arange(chunk, dtype=np.int32)), (grid.shared["lams"], count))
+
+    def eager_steps() -> Any:
+        nonlocal tallies
+        for first, count, found in job.chunks(progress):
+            tallies, best = step(tallies, found, np.int32(count))
+            yield first, count, collect(best, grid.mesh)
+
+    if grid.eager:
+        best = join_chunks(eager_steps(), total)
+        tallies = collect(tallies, grid.mesh)
+    else:
+        find = job.find()
+        tallies, best = job.scan(lambda tallies, first: step(tallies, find(first), total - first), tallies)
+    numbers = jnp.arange(grid.draws.start, grid.draws.stop, grid.draws.step, dtype=jnp.int32)
+    runs = jax.random.key_data(job.sampler.key)[None], jnp.array([total], jnp.int32)
+    return Summary(*_join_devices(tallies), best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims)
+
+
+def _pilot(job: Sweep) -> tuple[Array, Array]:
+    grid = job.grid._replace(draws=_PILOT)
+    pilot = Sweep(grid, job.sampler._replace(key=jax.random.key(0, impl=jax.random.key_impl(job.sampler.key))))
+    if not grid.eager:
+        find = pilot.find()
+        errors = pilot.scan(lambda _, start: (None, grid.fields(find(start))))[1]
+        return jax.lax.stop_gradient((errors.train, errors.test))
+    errors = grid.gather(pilot.chunks(False))
+    return jax.device_get((errors.train, errors.test))
+
+
+def _start(_: Array, pilots: tuple[Array, Array], quantiles: bool) -> Any:
+    """Each device keeps tallies of its own, along a leading axis."""
+    return jax.tree.map(lambda x: x[None], [empty_tally(values, quantiles) for values in pilots])
+
+
+def _add(tallies: Any, own: tuple[Found, Array], shared: tuple[Array, Array], static: tuple[tuple[int, ...], Shape]) -> Any:
+    (found, places), (lams, count), (ps, targets) = own, shared, static
+    errors, tallies = all_fields(found, targets), jax.tree.map(lambda x: x[0], tallies)
+    tallies = [add_draws(tally, values, places < count) for tally, values in zip(tallies, (errors.train, errors.test), strict=True)]
+    return jax.tree.map(lambda x: x[None], tallies), best_cells(errors.test, ps, lams)
+
+
+@jax.jit
+def _join_devices(tallies: list[Tally]) -> list[Tally]:
+    def join(tally: Tally) -> Tally:
+        parts = [jax.tree.map(lambda x, i=i: x[i], tally) for i in range(len(tally.count))]
+        return reduce(merge_tallies, parts)
+
+    return [join(tally) for tally in tallies]

@@ -1,0 +1,175 @@
+"""Mergeable statistics of non-negative values over draws, in memory that does not grow."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxridge._autodiff import safe_sqrt
+from jaxridge._checks import cast, is_traced
+from jaxridge._results import hidden_field, pytree, summary
+
+# A float32's bits, read as an integer, are a piecewise linear logarithm. A value's bin is the
+# same logarithm of its distance from the pivot in those units, with 16 bins to a doubling. So
+# bins are finest where most values are, yet reach any heavy tail.
+_FINEST = 256
+_SHIFT = 19
+_FIRST = int(np.float32(_FINEST).view(np.int32)) >> _SHIFT
+_BINS_EACH_SIDE = 24 * 16
+BINS = 2 * _BINS_EACH_SIDE
+_DISTANCES = ((_FIRST + np.arange(_BINS_EACH_SIDE + 1, dtype=np.int32)) << _SHIFT).view(np.float32) - _FINEST
+_EDGES = np.clip(np.concatenate([-_DISTANCES[:0:-1], _DISTANCES]), -(2.0**31) + 256, 2.0**31 - 256)
+# Rounding the pivot to ten bits makes it the same from run to run.
+_PIVOT_MASK = -(1 << 13)
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.int32)
+
+
+def _bin_at(distance: Array) -> Array:
+    outward = jnp.minimum((_bits(jnp.abs(distance) + _FINEST) >> _SHIFT) - _FIRST, _BINS_EACH_SIDE - 1)
+    return jnp.where(distance < 0, _BINS_EACH_SIDE - 1 - outward, _BINS_EACH_SIDE + outward)
+
+
+def _add_exactly(total: Array, term: Array) -> Array:
+    """`total[0] + total[1]` is a sum whose second part collects what the first rounds away."""
+    high = total[0] + term
+    taken = high - total[0]
+    return jnp.stack([high, total[1] + ((total[0] - (high - taken)) + (term - taken))])
+
+
+@pytree
+class Tally:
+    """Statistics over draws for every cell, each `(len(ps), len(lams))`, plus `(q,)`.
+
+    >>> tally = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+    >>> tally.mean.shape, tally.quantile(jnp.array([0.1, 0.5, 0.9])).shape
+    ((2, 1), (3, 2, 1))
+    """
+
+    count: Array
+    min: Array
+    max: Array
+    # Near the median. Sums are of deviations from it, relative to it, so they cancel little.
+    pivot: Array = hidden_field()
+    sums: Array = hidden_field()  # (two parts, first and second power, cells...)
+    histogram: Array = hidden_field()  # (cells..., bins), with no bins if quantiles are off
+
+    def __repr__(self) -> str:
+        return summary(self, "count", "mean")
+
+    def _moments(self) -> tuple[Array, Array, Array]:
+        n = self.count.astype(self.pivot.dtype)
+        first, second = self.sums.sum(0) / n
+        return n, first, second
+
+    @property
+    def mean(self) -> Array:
+        """Near p = n a few draws dominate it: prefer the median there."""
+        return self.pivot + _unit(self.pivot) * self._moments()[1]
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation over draws, with n − 1; NaN for a single draw."""
+        n, first, second = self._moments()
+        return _unit(self.pivot) * safe_sqrt(second - first**2) * jnp.sqrt(n / jnp.where(n > 1, n - 1, jnp.nan))
+
+    @property
+    def stderr(self) -> Array:
+        """The standard error of `mean`."""
+        return self.std / jnp.sqrt(self.count.astype(self.pivot.dtype))
+
+    @property
+    def median(self) -> Array:
+        """`quantile(0.5)`."""
+        return self.quantile(0.5)
+
+    def quantile(self, q: Any) -> Array:
+        """Quantiles from the histogram, with the axes of `q` leading. They have no derivative."""
+        q = cast("q", q, np.dtype("float32"))
+        if self.histogram.shape[-1] == 0:
+            raise ValueError("this summary was made with quantiles=False")
+        if not is_traced(q) and not ((np.asarray(q) >= 0) & (np.asarray(q) <= 1)).all():
+            raise ValueError(f"q must lie between 0 and 1, not {q}")
+        return _quantile(self, q)
+
+
+def _unit(pivot: Array) -> Array:
+    return jnp.where(pivot > 0, pivot, 1)
+
+
+def empty_tally(pilot: Array, quantiles: bool) -> Tally:
+    """`pilot` holds a few draws of the values."""
+    middle = _bits(jnp.sort(pilot, axis=0)[len(pilot) // 2]) & _PIVOT_MASK
+    pivot = jnp.minimum(lax.bitcast_convert_type(middle, jnp.float32), 1e38).astype(pilot.dtype)
+    sums = jnp.zeros((2, 2, *pivot.shape), pivot.dtype)
+    histogram = jnp.zeros((*pivot.shape, BINS * quantiles), jnp.int32)
+    return Tally(jnp.zeros((), jnp.int32), pivot + jnp.inf, pivot - jnp.inf, pivot, sums, histogram)
+
+
+def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
+    """Draws that are not `real` repeat a real one, or are absent from a device altogether."""
+    counted = jnp.expand_dims(real, range(1, values.ndim))
+    deviations = jnp.where(counted, (values - tally.pivot[None]) / _unit(tally.pivot)[None], 0)
+    histogram = tally.histogram
+    if histogram.size:
+        bins = _bin_at((_bits(values) - _bits(tally.pivot)[None]).astype(jnp.float32))
+        # Cell by cell, so that the increments stay in one stretch of the histogram at a time.
+        places = bins.reshape(len(values), -1).T + BINS * jnp.arange(tally.pivot.size, dtype=jnp.int32)[:, None]
+        ones = jnp.broadcast_to(real.astype(jnp.int32)[None], places.shape)
+        histogram = histogram.ravel().at[places].add(ones, mode="promise_in_bounds", wrap_negative_indices=False).reshape(histogram.shape)
+    return Tally(
+        tally.count + real.sum(dtype=jnp.int32),
+        jnp.minimum(tally.min, values.min(0)),
+        jnp.maximum(tally.max, values.max(0)),
+        tally.pivot,
+        _add_exactly(tally.sums, jnp.stack([deviations.sum(0), (deviations**2).sum(0)])),
+        histogram,
+    )
+
+
+@jax.jit
+def merge_tallies(first: Tally, second: Tally) -> Tally:
+    """Where the pivots differ, the second tally is moved to the first one's."""
+    unit = _unit(first.pivot)
+    ratio, shift = _unit(second.pivot) / unit, (second.pivot - first.pivot) / unit
+    linear, square = second.sums.sum(0)
+    n = second.count.astype(unit.dtype)
+    moved = jnp.stack([ratio * linear + n * shift, ratio**2 * square + 2 * ratio * shift * linear + n * shift**2])
+    histogram = first.histogram
+    if histogram.size:
+        offset = (_bits(second.pivot) - _bits(first.pivot)).astype(jnp.float32).reshape(-1, 1)
+        bins = _bin_at((_EDGES[None, 1:] / 2 + _EDGES[None, :-1] / 2) + offset)
+        cells = jnp.arange(len(offset), dtype=jnp.int32)[:, None]
+        histogram = histogram.reshape(-1, BINS).at[cells, bins].add(second.histogram.reshape(-1, BINS)).reshape(histogram.shape)
+    extremes = jnp.minimum(first.min, second.min), jnp.maximum(first.max, second.max)
+    return Tally(first.count + second.count, *extremes, first.pivot, _add_exactly(first.sums, moved), histogram)
+
+
+@jax.jit
+def _quantile(tally: Tally, q: Array) -> Array:
+    counts = tally.histogram.reshape(-1, BINS)
+    up_to, pivot = jnp.cumsum(counts, axis=1, dtype=jnp.int32), _bits(tally.pivot).ravel()
+    low, high = lax.stop_gradient((tally.min.ravel(), tally.max.ravel()))
+
+    def order_statistic(rank: Array) -> Array:
+        """A bin's values are taken to be evenly spread over it."""
+        bins = jnp.minimum((up_to <= rank).sum(1, dtype=jnp.int32), BINS - 1)
+        inside, through = (jnp.take_along_axis(x, bins[:, None], 1)[:, 0] for x in (counts, up_to))
+        share = ((rank - through + inside).astype(jnp.float32) + 0.5) / inside.astype(jnp.float32)
+        edges = jnp.asarray(_EDGES)
+        distance = (edges[bins] * (1 - share) + edges[bins + 1] * share).astype(jnp.int32)
+        bits = pivot + jnp.clip(distance, -pivot, _bits(high) - pivot)
+        value = jnp.clip(lax.bitcast_convert_type(bits, jnp.float32).astype(low.dtype), low, high)
+        return jnp.where(rank == 0, low, jnp.where(rank >= tally.count - 1, high, value))
+
+    def one(q: Array) -> Array:
+        position = q * (tally.count - 1).astype(jnp.float32)
+        rank, fraction = position.astype(jnp.int32), (position % 1).astype(low.dtype)
+        value = order_statistic(rank) * (1 - fraction) + order_statistic(rank + 1) * fraction
+        return jnp.where((q >= 0) & (q <= 1), value, jnp.nan)
+
+    return lax.map(one, q.ravel()).reshape(q.shape + tally.pivot.shape)
