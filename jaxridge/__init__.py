@@ -8,12 +8,13 @@ from jaxridge._fit import fit
 from jaxridge._fitted import Fit
 from jaxridge._grid import error_grid
 from jaxridge._grid_results import Best, GridErrors
-from jaxridge._kfold import forward_splits, kfold, kfold_predict
+from jaxridge._kfold import kfold, kfold_predict
 from jaxridge._matrices import condition_number, dof, resolvent, shrinkage, virtual_samples
 from jaxridge._moments import Moments
 from jaxridge._posterior import Posterior, posterior
 from jaxridge._score_grid import gcv_grid, loo_grid
 from jaxridge._scores import gcv, loo, loo_predict, reml, reml_noise_var
+from jaxridge._splits import forward_splits
 from jaxridge._summary import Summary, sweep_summary
 from jaxridge._sweep import sweep, sweep_chunks
 from jaxridge._sweep_tune import sweep_tune

@@ -51,8 +51,17 @@ class Nested(NamedTuple):
     def leading(self, size: int) -> tuple["Nested", Array, Array]:
         """The rows that the first `size` columns reach, and what `Totals` lacks without the rest."""
         rows, noise = size + self.points, None if self.noise is None else self.noise[:size, :size]
-        part = Nested(self.X[:size, :size], self.y[:size], self.F[:rows, :size], self.t[:rows], self.gamma, noise)
-        residual, bias = ((x[:, : self.targets] ** 2).sum(0) for x in (self.y[size:], self.t[rows:]))
+        part = Nested(
+            self.X[:size, :size],
+            self.y[:size],
+            self.F[:rows, :size],
+            self.t[:rows],
+            self.gamma,
+            noise,
+        )
+        residual, bias = (
+            (x[:, : self.targets] ** 2).sum(0) for x in (self.y[size:], self.t[rows:])
+        )
         return part, residual, jnp.pad(bias[None], ((self.points - 1, 0), (0, 0)))
 
 
@@ -103,7 +112,9 @@ def over_anchors(
         # Nearer the low end, since that is where a wrong digit is magnified most.
         anchor = low**0.7 * high**0.3
         new, doubtful = kernel(anchor, jnp.where(anchor > 0, jnp.minimum(window, high) / anchor, 1))
-        found = jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, done, -1), found, new)
+        found = jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, done, -1), found, new
+        )
         return done + jnp.maximum(count, 1), found, spoilt | doubtful
 
     shapes = jax.eval_shape(kernel, a[0], ascending[:lanes])[0]

@@ -15,7 +15,6 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-
 # A primitive rather than a custom_jvp: inside a scan, reverse mode inlines those and forgets
 # their rule, which makes a second derivative wrong in silence. For the same reason every
 # custom_jvp in this package has a body, or a rule's first result, with the right derivative.

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxridge._cholesky import cholesky, condition_limit
-from jaxridge._linalg import fall_back, gram, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._linalg import fall_back, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._products import gram
 from jaxridge._svd import Svd, column_norms, decompose, reflect
 
 
@@ -40,7 +41,9 @@ def penalty_gram(tikhonov: Array | None, like: Array) -> Array:
 
 
 def apply_tikhonov(tikhonov: Array | None, coef: Array) -> Array:
-    return weigh(tikhonov, coef) if tikhonov is None or tikhonov.ndim == 1 else matmul(tikhonov, coef)
+    return (
+        weigh(tikhonov, coef) if tikhonov is None or tikhonov.ndim == 1 else matmul(tikhonov, coef)
+    )
 
 
 def primal_basis(
@@ -88,11 +91,13 @@ def basis_for_one_penalty(
 
     def triangular() -> Basis:
         ones, zero = jnp.ones(len(data), data.dtype), jnp.zeros((), data.dtype)
-        span = matmul(rows, factor.inverse)
-        return Basis(factor.inverse, span, None, ones, 0 * ones, zero, zero, zero)
+        right = factor.inverse()
+        return Basis(right, matmul(rows, right), None, ones, 0 * ones, zero, zero, zero)
 
     unsafe = (factor.condition > condition_limit(data)) & ~jnp.isnan(a)
-    return fall_back(unsafe, lambda: primal_basis(rows, weights, tikhonov, all_penalised), triangular)
+    return fall_back(
+        unsafe, lambda: primal_basis(rows, weights, tikhonov, all_penalised), triangular
+    )
 
 
 def _unweighted(left: Array, rows: Array, right: Array, weights: Array | None) -> Array:

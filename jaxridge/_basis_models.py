@@ -22,7 +22,12 @@ def _read(f: Function, basis: Function, density: Any, **scalars: Any) -> dict[st
     values = read_parameters(**scalars)
     for name, value in values.items():
         require_shape(name, value.shape, [()], "y is a scalar")
-    return dict(values, f=as_pytree_function("f", f), basis=as_pytree_function("basis", basis), density=density)
+    return dict(
+        values,
+        f=as_pytree_function("f", f),
+        basis=as_pytree_function("basis", basis),
+        density=density,
+    )
 
 
 class _InBasis:
@@ -41,7 +46,9 @@ class _InBasis:
         require_shape("xi", xi.shape, [(xi.size,)], "ξ is a scalar")
         at_nodes = self.basis(nodes)
         if at_nodes.ndim != 2 or len(at_nodes) != len(nodes):
-            raise ValueError(f"basis must map shape (n,) to (n, p), but it maps {nodes.shape} to {at_nodes.shape}")
+            raise ValueError(
+                f"basis must map shape (n,) to (n, p), but it maps {nodes.shape} to {at_nodes.shape}"
+            )
         first = at_nodes[jnp.argmax(weights)][None]
         mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)
         variance = (weigh(weights, at_nodes - mean) * (at_nodes - mean)).sum(0, keepdims=True)
@@ -88,7 +95,9 @@ class Additive(_InBasis):
     noise_var: Array
     density: Any
 
-    def __init__(self, f: Function, basis: Function, noise_var: Any, *, density: Any = None) -> None:
+    def __init__(
+        self, f: Function, basis: Function, noise_var: Any, *, density: Any = None
+    ) -> None:
         set_fields(self, **_read(f, basis, density, noise_var=noise_var))
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
@@ -159,7 +168,13 @@ class Multiplicative(_InBasis):
     density: Any
 
     def __init__(
-        self, f: Function, basis: Function, factor_var: Any, *, factor_mean: Any = 1.0, density: Any = None
+        self,
+        f: Function,
+        basis: Function,
+        factor_var: Any,
+        *,
+        factor_mean: Any = 1.0,
+        density: Any = None,
     ) -> None:
         if not is_traced(factor_mean) and jnp.ndim(factor_mean) == 0 and float(factor_mean) == 0:
             raise ValueError("factor_mean must not be zero: a row's noise is read from its mean")

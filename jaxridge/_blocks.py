@@ -15,9 +15,10 @@ from jax import Array, lax
 
 from jaxridge import _linalg
 from jaxridge._anchors import Nested, Totals, lost_pivot, lost_to_peak
-from jaxridge._svd import column_norms, decompose
-from jaxridge._linalg import einsum, gram, matmul, pad_to
+from jaxridge._linalg import einsum, matmul, pad_to
 from jaxridge._plan import Plan
+from jaxridge._products import gram, outer
+from jaxridge._svd import column_norms, decompose
 
 
 class Checkpoint(NamedTuple):
@@ -46,11 +47,15 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
     diagonal, U holds leftovers.
     """
     m, width = block.shape
-    packed, scales = _linalg.qr_reflectors(jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)]))
+    packed, scales = _linalg.qr_reflectors(
+        jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)])
+    )
     above, diagonal = ~np.tri(*packed.shape, dtype=bool), np.eye(*packed.shape, dtype=root.dtype)
     Vt = jnp.where(scales[:, None] == 0, 0, jnp.where(above, packed, diagonal))
     # The product of the reflections is I − V S⁻¹ Vᵀ.
-    S = jnp.where(above[:, :width], gram(Vt.T), diagonal[:, :width] / jnp.where(scales == 0, 1, scales)[None])
+    S = jnp.where(
+        above[:, :width], outer(Vt), diagonal[:, :width] / jnp.where(scales == 0, 1, scales)[None]
+    )
     pushed = _linalg.divide_upper(S, matmul(root, Vt[:, :m].T))
     rotated = pad_to(root, m, m + width) - matmul(pushed, Vt)
     return packed.T[:width], rotated[:, :width], rotated[:, width:]
@@ -60,7 +65,7 @@ def _diagonalise(size: int, rows: int, root: Array, columns: Array) -> tuple[Arr
     """The eigenvalues and vectors of T on its first `rows`. From `columns` on it is the identity."""
     # Those rows are set aside, or their size would cost the small eigenvalues their digits.
     touched = jnp.arange(size, dtype=columns.dtype) < columns
-    T = gram(jnp.where(touched[:, None], root[:size], 0).T)
+    T = outer(jnp.where(touched[:, None], root[:size], 0))
     aside = 2 * jnp.trace(T) + jnp.finfo(T.dtype).tiny ** 0.5
     values, vectors = _linalg.eigh(T - jnp.diag(jnp.where(touched, 0, aside)))
     values = jnp.where(values < -aside / 2, 1, jnp.clip(values, 0, 1))
@@ -76,19 +81,25 @@ def _orthonormal_combinations(middle: Array) -> Array:
     b = len(middle)
     identity = np.eye(b, dtype=middle.dtype)
 
-    def sweep(state: tuple[Array, Array, Array], k: Array) -> tuple[tuple[Array, Array, Array], Array]:
+    def sweep(
+        state: tuple[Array, Array, Array], k: Array
+    ) -> tuple[tuple[Array, Array, Array], Array]:
         # Updating with the previous row keeps XLA's loop over λ vectorised.
         swept = state[0] - state[1][:, None] * state[2][None]
         row, unit = swept[k], jnp.asarray(identity)[k][:, None]
         return (swept, (row - unit) / swept[k, k][None], row - unit), row
 
     nothing = jnp.zeros_like(middle[0])
-    rows = lax.scan(sweep, (middle, nothing, nothing), np.arange(b, dtype=np.uint32))[1].transpose(2, 0, 1)
+    rows = lax.scan(sweep, (middle, nothing, nothing), np.arange(b, dtype=np.uint32))[1].transpose(
+        2, 0, 1
+    )
     pivots = jnp.diagonal(rows, axis1=1, axis2=2)[..., None]
     return (identity[None] - np.tri(b, k=-1, dtype=middle.dtype)[None] * rows) * lax.rsqrt(pivots)
 
 
-def evaluate(nested: Nested, before: Checkpoint, rho: Array | None = None, block: _Block | None = None) -> Totals:
+def evaluate(
+    nested: Nested, before: Checkpoint, rho: Array | None = None, block: _Block | None = None
+) -> Totals:
     """Totals at a checkpoint, and after each column of the `block` that follows it."""
     vectors, fitted, gain, leak = before
     y, groups, targets = matmul(nested.y.T, vectors), nested.groups(), nested.targets
@@ -100,28 +111,40 @@ def evaluate(nested: Nested, before: Checkpoint, rho: Array | None = None, block
         variances = [matmul(gain**2, _row_sums(fitted[rows].T ** 2))[:, None] for rows in groups]
     else:
         energy = matmul(leak**2, jnp.diagonal(noise))[:, None]
-        variances = [_row_sums(matmul(gain, gram(fitted[rows]) * noise) * gain)[:, None] for rows in groups]
+        variances = [
+            _row_sums(matmul(gain, gram(fitted[rows]) * noise) * gain)[:, None] for rows in groups
+        ]
 
     if block is not None and rho is not None:
         C, b = matmul(block.C.T, vectors), block.C.shape[1]
         passing, tau = rho[:, None] * gain, (1 - rho)[:, None]
         middle = einsum("ijm,lm->ijl", C[:, None] * C[None], tau * passing)
-        W = _orthonormal_combinations(middle + np.eye(b, dtype=rho.dtype)[..., None] * rho[None, None])
+        W = _orthonormal_combinations(
+            middle + np.eye(b, dtype=rho.dtype)[..., None] * rho[None, None]
+        )
         z = einsum("lkj,jm->lkm", W, C)
         q = passing[:, None] * z
-        f = einsum("lkj,rj->lkr", W, block.F) - einsum("lkm,rm->lkr", (tau * gain)[:, None] * z, fitted)
+        f = einsum("lkj,rj->lkr", W, block.F) - einsum(
+            "lkm,rm->lkr", (tau * gain)[:, None] * z, fitted
+        )
         noisy_q = q if noise is None else einsum("lkm,mn->lkn", q, noise)
         # Column k meets each earlier one twice and itself once.
         meetings = (np.tri(b) + np.tri(b, k=-1)).astype(rho.dtype)[None] * matmul(noisy_q, q.mT)
         so_far = np.tri(b + 1, b, k=-1, dtype=rho.dtype)
 
         def accumulate(start: Array, vectors: Array, with_checkpoint: Array) -> Array:
-            changes = _row_sums(meetings * matmul(vectors, vectors.mT)) + 2 * _row_sums(with_checkpoint * noisy_q)
+            changes = _row_sums(meetings * matmul(vectors, vectors.mT)) + 2 * _row_sums(
+                with_checkpoint * noisy_q
+            )
             return start + matmul(changes, so_far.T)
 
         energy = accumulate(energy, q, -leak[:, None] * q)
         variances = [
-            accumulate(start, f[..., rows], gain[:, None] * einsum("lkr,rm->lkm", f[..., rows], fitted[rows]))
+            accumulate(
+                start,
+                f[..., rows],
+                gain[:, None] * einsum("lkr,rm->lkm", f[..., rows], fitted[rows]),
+            )
             for start, rows in zip(variances, groups, strict=True)
         ]
         moved = so_far[None, None] * einsum("lkm,qm->lqk", q, y)[:, :, None]
@@ -130,38 +153,58 @@ def evaluate(nested: Nested, before: Checkpoint, rho: Array | None = None, block
 
     bias = jnp.stack([_row_sums(misses[:, :targets, :, rows] ** 2).T for rows in groups], 1)
     variance = jnp.stack([x.T for x in variances], 1)
-    return Totals(_row_sums(residuals[:, :targets] ** 2).T, energy.T, bias, variance, misses[:, targets:, :, 0].T)
+    return Totals(
+        _row_sums(residuals[:, :targets] ** 2).T,
+        energy.T,
+        bias,
+        variance,
+        misses[:, targets:, :, 0].T,
+    )
 
 
 def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[Totals, Array]:
     """Totals for each p of the plan."""
     m, starts = len(nested.X), np.array(plan.starts)
     shapes, shape_of_block = plan.shapes, plan.shape_of_each_block()
-    padded = [pad_to(x.T, plan.columns + plan.width) for x in (nested.X, nested.F, jnp.sqrt(anchor) * nested.gamma)]
+    padded = [
+        pad_to(x.T, plan.columns + plan.width)
+        for x in (nested.X, nested.F, jnp.sqrt(anchor) * nested.gamma)
+    ]
 
     @partial(jax.jit, static_argnums=(0, 1))
-    def cropped(size: int, reach: int, root: Array, fitted: Array, block: _Block, first: Array) -> Totals:
+    def cropped(
+        size: int, reach: int, root: Array, fitted: Array, block: _Block, first: Array
+    ) -> Totals:
         """`evaluate` on the rows that `reach` columns touch, of which `size` are decomposed."""
         part, residual, bias = nested.leading(reach)
         rows, test_rows = len(part.y), len(part.t)
         anchor_leak, vectors = _diagonalise(size, rows, root, first)
         leaked = rho[:, None] * anchor_leak[None]
         gain = 1 / (1 - anchor_leak[None] + leaked)
-        before = Checkpoint(vectors, matmul(fitted[:test_rows, :rows], vectors), gain, leaked * gain)
-        found = evaluate(part, before, rho, _Block(block.C[:rows], block.F[:test_rows]) if plan.borders else None)
+        before = Checkpoint(
+            vectors, matmul(fitted[:test_rows, :rows], vectors), gain, leaked * gain
+        )
+        found = evaluate(
+            part, before, rho, _Block(block.C[:rows], block.F[:test_rows]) if plan.borders else None
+        )
         return found._replace(
             residual=found.residual + residual[None, :, None],
             energy=found.energy + nested.noise_diagonal()[rows:].sum(),
             bias=found.bias + bias[None, ..., None],
         )
 
-    def advance(carry: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Totals, Array]]:
+    def advance(
+        carry: tuple[Array, Array], step: tuple[Array, ...]
+    ) -> tuple[tuple[Array, Array], tuple[Totals, Array]]:
         (root, fitted), (first, real, shape) = carry, step
         X, F, penalty = (lax.dynamic_slice_in_dim(x, first, plan.width).T for x in padded)
         X, F = jnp.where(real[None], X, 0), jnp.where(real[None], F, 0)
         U, C, new_root = _absorb(root, X, jnp.where(real, penalty, 1))
         block = _Block(C, _linalg.divide_upper(U, F - matmul(fitted, X)))
-        branches, operands = [partial(cropped, *plan.padded_size(last)) for last in shapes], (root, fitted, block, first)
+        branches, operands = (
+            [partial(cropped, *plan.padded_size(last)) for last in shapes],
+            (root, fitted, block, first),
+        )
         if shape_of_block.max() == len(shapes):
             skipped = jax.eval_shape(branches[0], *operands)
             branches.append(partial(lambda *_: jax.tree.map(jnp.zeros_like, skipped)))
@@ -186,7 +229,12 @@ def by_svd(nested: Nested, ps: tuple[int, ...], a: Array) -> Totals:
         kept = jnp.arange(len(norms), dtype=p.dtype) < p
         left, values, right, _ = decompose(jnp.where(kept[None], X, 0), jnp.where(kept, norms, 0))
         alive, total = (values > 0)[None], values[None] ** 2 + a[:, None]
-        gain, leak = jnp.where(alive, values[None] / total, 0), jnp.where(alive, a[:, None] / total, 1)
-        return evaluate(nested, Checkpoint(left, matmul(F, jnp.where(kept[:, None], right, 0)), gain, leak))
+        gain, leak = (
+            jnp.where(alive, values[None] / total, 0),
+            jnp.where(alive, a[:, None] / total, 1),
+        )
+        return evaluate(
+            nested, Checkpoint(left, matmul(F, jnp.where(kept[:, None], right, 0)), gain, leak)
+        )
 
     return jax.tree.map(lambda x: x[:, 0], lax.map(one, np.array(ps, np.int32)))

@@ -43,12 +43,18 @@ class Found(NamedTuple):
 
 
 def make_draw(inputs: Inputs, job: Job) -> Draw:
-    problem = Problem(inputs["X"], inputs["weights"], inputs["tikhonov"], job.intercept, job.all_penalised)
+    problem = Problem(
+        inputs["X"], inputs["weights"], inputs["tikhonov"], job.intercept, job.all_penalised
+    )
     return Draw(problem, inputs["mean"], inputs["noise_var"], inputs["test"])
 
 
 def map_draws(fn: Any, own: Inputs, batch: int) -> Any:
-    return lax.map(jax.checkpoint(fn, prevent_cse=False), own) if batch == 1 else map_chunks(jax.vmap(fn), own, batch)
+    return (
+        lax.map(jax.checkpoint(fn, prevent_cse=False), own)
+        if batch == 1
+        else map_chunks(jax.vmap(fn), own, batch)
+    )
 
 
 def _general(job: Job, own: Inputs, shared: Inputs) -> Cells:
@@ -59,7 +65,11 @@ def _general(job: Job, own: Inputs, shared: Inputs) -> Cells:
 
 
 def _triangular(inputs: Inputs, job: Job) -> Inputs:
-    return {**inputs, "test": as_triangle(inputs["test"], job.plan.columns)} if "test" in inputs else inputs
+    return (
+        {**inputs, "test": as_triangle(inputs["test"], job.plan.columns)}
+        if "test" in inputs
+        else inputs
+    )
 
 
 def _repaired(cells: Cells, doubtful: Array, own: Inputs, redo: Any, size: int) -> Cells:
@@ -79,7 +89,9 @@ def _by_kernel(job: Job, own: Inputs, shared: Inputs) -> tuple[Cells, Array]:
     ready, lams = _triangular(shared, job), shared["lams"]
 
     def one(own: Inputs, carefully: bool = False) -> tuple[Cells, Array]:
-        return by_kernel(make_draw({**ready, **_triangular(own, job)}, job), lams, job.plan, carefully)
+        return by_kernel(
+            make_draw({**ready, **_triangular(own, job)}, job), lams, job.plan, carefully
+        )
 
     def redo(own: Inputs) -> Cells:
         if job.all_penalised:
@@ -89,7 +101,9 @@ def _by_kernel(job: Job, own: Inputs, shared: Inputs) -> tuple[Cells, Array]:
     cells, doubtful = map_draws(one, own, job.batch)
     if not job.repairs:
         return cells, doubtful.astype(lams.dtype)
-    size = 1 if jax.default_backend() == "cpu" else min(job.batch, _DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR)
+    size = (
+        1 if jax.default_backend() == "cpu" else min(job.batch, _DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR)
+    )
     return _repaired(cells, doubtful, own, redo, size), jnp.zeros(len(doubtful), lams.dtype)
 
 
@@ -111,5 +125,14 @@ def find_cells(own: Inputs, shared: Inputs, job: Job) -> Found:
     else:
         cells, doubtful = _general(job, own, shared), jnp.zeros(len(good))
     noise = {**shared, **own}["test"].noise_var
-    noise = noise.reshape(len(good), -1) if "test" in own else jnp.tile(noise.reshape(1, -1), (len(good), 1))
-    return Found(poison(cells, good[:, None, None, None] & usable[None, None, :, None]), noise, good, doubtful > 0)
+    noise = (
+        noise.reshape(len(good), -1)
+        if "test" in own
+        else jnp.tile(noise.reshape(1, -1), (len(good), 1))
+    )
+    return Found(
+        poison(cells, good[:, None, None, None] & usable[None, None, :, None]),
+        noise,
+        good,
+        doubtful > 0,
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge._checks import FLOAT32, FLOAT64, is_traced
+from jaxridge._host import aligned, aligned_empty
 from jaxridge._linalg import weigh
 
 _ROWS_FOR_ORIGIN = 15
@@ -45,7 +46,7 @@ def centre_at(point: Array) -> Array:
 def to_table(rows: Any, dtype: np.dtype, shift: bool = True, weights: Any = None) -> Table:
     """Round to `dtype`, moving wider host data close to zero first."""
     if rows.dtype == dtype:
-        return Table(rows)
+        return Table(aligned(rows))
     if not (shift and dtype == FLOAT32 and isinstance(rows, np.ndarray) and rows.itemsize >= 4):
         return Table(rows.astype(dtype))
     known = weights is not None and not is_traced(weights) and np.any(weights)
@@ -55,7 +56,7 @@ def to_table(rows: Any, dtype: np.dtype, shift: bool = True, weights: Any = None
     median = np.where(np.isfinite(median), median, 0)
     high = median.astype(dtype)
     origin: Any = np.array([high, median - high], dtype)
-    values: Any = np.subtract(rows, median, out=np.empty(rows.shape, dtype), dtype=FLOAT64)
+    values: Any = np.subtract(rows, median, out=aligned_empty(rows.shape, dtype), dtype=FLOAT64)
     return Table(values, origin)
 
 

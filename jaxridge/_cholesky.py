@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxridge._linalg import cholesky_and_inverse, matmul
+from jaxridge import _linalg
+from jaxridge._linalg import matmul
 
 # Below this many multiply-adds a Gram matrix saves less than its extra code takes to compile.
 _LEAST_WORK = 20_000
+# Up to this size an explicit inverse is quicker than the solver calls that it replaces.
+_SMALL = 128
 
 
 def worth_a_gram_matrix(rows: int, columns: int) -> bool:
@@ -22,33 +26,43 @@ def condition_limit(x: Array) -> float:
 
 
 class Cholesky(NamedTuple):
-    """A = rootᵀ root and A⁻¹ = inverse inverseᵀ, both upper triangular."""
+    """A = rootᵀ root, with an upper triangular root."""
 
     root: Array
-    inverse: Array
+    small_inverse: Array | None
     # An estimate for A scaled to a unit diagonal, which is what limits the accuracy.
     condition: Array
+
+    def inverse(self) -> Array:
+        """Of the root."""
+        if self.small_inverse is not None:
+            return self.small_inverse
+        return _linalg.divide_upper(self.root, jnp.eye(len(self.root), dtype=self.root.dtype))
+
+    def solve(self, B: Array) -> Array:
+        """A⁻¹B, frozen."""
+        if self.small_inverse is None:
+            return _linalg.cholesky_solve(self.root, B)
+        return matmul(self.small_inverse, matmul(self.small_inverse.T, lax.stop_gradient(B)))
 
 
 def cholesky(A: Array) -> Cholesky:
     """Factor a frozen A. If it is not positive definite the condition is infinite."""
     A = lax.stop_gradient(A)
-    scale = jnp.sqrt(jnp.diagonal(A))
-    unit = A / (scale[:, None] * scale[None])
-    root, inverse = cholesky_and_inverse(unit)
-    largest = _largest_eigenvalue(lambda v: matmul(unit, v), (unit**2).sum(1))
-    inverse_of_smallest = _largest_eigenvalue(
-        lambda v: matmul(inverse, matmul(v, inverse)), (inverse**2).sum(1)
+    root, inverse = (
+        _linalg.cholesky_and_inverse(A) if len(A) <= _SMALL else (_linalg.cholesky(A), None)
     )
-    condition = jnp.nan_to_num(largest * inverse_of_smallest, nan=jnp.inf, posinf=jnp.inf)
-    return Cholesky(root * scale[None], inverse / scale[:, None], condition)
+    factor, scale = Cholesky(root, inverse, A[0, 0]), jnp.sqrt(jnp.diagonal(A))[:, None]
+    largest = _largest_eigenvalue(lambda v: matmul(A, v / scale) / scale, scale)
+    condition = largest * _largest_eigenvalue(lambda v: scale * factor.solve(scale * v), scale)
+    return factor._replace(condition=jnp.nan_to_num(condition, nan=jnp.inf, posinf=jnp.inf))
 
 
-def _largest_eigenvalue(apply: Callable[[Array], Array], promise: Array) -> Array:
-    """Power iteration from the most promising coordinate."""
+def _largest_eigenvalue(apply: Callable[[Array], Array], like: Array) -> Array:
+    """A few steps of power iteration, from a fixed vector that no data is likely to miss."""
 
     def step(_: Array, v: Array) -> Array:
-        return apply(v) / jnp.sqrt((v**2).sum())
+        return apply(v) * lax.rsqrt((v**2).sum())
 
-    start = (jnp.arange(len(promise)) == jnp.argmax(promise)).astype(promise.dtype)
-    return jnp.sqrt((lax.fori_loop(0, 3, step, start) ** 2).sum())
+    start = np.random.default_rng(0).normal(size=like.shape).astype(like.dtype)
+    return jnp.sqrt((lax.fori_loop(0, 3, step, jnp.asarray(start)) ** 2).sum())

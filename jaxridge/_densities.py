@@ -84,7 +84,9 @@ class Normal:
     panels: int = static_field(repr=False)
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0, *, panels: int = 56) -> None:
-        set_fields(self, **_read_scalars(mean=mean, std=std), panels=require_count("panels", panels))
+        set_fields(
+            self, **_read_scalars(mean=mean, std=std), panels=require_count("panels", panels)
+        )
 
     def sample(self, key: Array, n: int) -> Array:
         return self.mean + self.std * jax.random.normal(key, (n,), self.mean.dtype)
@@ -111,13 +113,17 @@ class Density:
     high: Array
     panels: int = static_field(repr=False)
 
-    def __init__(self, pdf: Callable[[Array], Array], low: Any, high: Any, *, panels: int = 32) -> None:
+    def __init__(
+        self, pdf: Callable[[Array], Array], low: Any, high: Any, *, panels: int = 32
+    ) -> None:
         set_fields(self, pdf=as_pytree_function("pdf", pdf), **_read_interval(low, high, panels))
 
     def sample(self, key: Array, n: int) -> Array:
         edges = jnp.linspace(self.low, self.high, _SAMPLING_CELLS + 1)
         cumulative = jnp.pad(jnp.cumsum(self.pdf((edges[1:] + edges[:-1]) / 2)), (1, 0))
-        return jnp.interp(jax.random.uniform(key, (n,), edges.dtype), cumulative / cumulative[-1], edges)
+        return jnp.interp(
+            jax.random.uniform(key, (n,), edges.dtype), cumulative / cumulative[-1], edges
+        )
 
     def quadrature(self) -> tuple[Array, Array]:
         nodes, weights = _panels(self.low, self.high, self.panels, self.low.dtype)

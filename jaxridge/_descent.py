@@ -43,5 +43,9 @@ def cautious_lbfgs() -> optax.GradientTransformation:
         longest = jnp.stack([jnp.abs(x).max() for x in jax.tree.leaves(step)]).max()
         return jax.tree.map(lambda x: x / jnp.maximum(1, longest / _LONGEST_STEP), step)
 
-    search = optax.scale_by_backtracking_linesearch(12, decrease_factor=0.4, increase_factor=jnp.inf)
-    return optax.chain(optax.lbfgs(1.0, memory_size=20, linesearch=None), optax.stateless(shorten), search)
+    search = optax.scale_by_backtracking_linesearch(
+        12, decrease_factor=0.4, increase_factor=jnp.inf
+    )
+    return optax.chain(
+        optax.lbfgs(1.0, memory_size=20, linesearch=None), optax.stateless(shorten), search
+    )

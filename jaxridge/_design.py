@@ -14,12 +14,13 @@ from jaxridge._basis import (
     dual_basis,
     primal_basis,
 )
-from jaxridge._results import pytree, static_field
 from jaxridge._centring import Table, centred, to_table, weighted_mean
 from jaxridge._checks import as_array, checked, poison
 from jaxridge._inverse import Inverse, diagonal_of
-from jaxridge._linalg import einsum, epsilon, gram, matmul, weigh
+from jaxridge._linalg import epsilon, matmul, weigh
 from jaxridge._problem import FIT, Problem, read_intercept, read_problem, require_targets
+from jaxridge._products import apply, gram
+from jaxridge._results import pytree, static_field
 
 # From this many columns on, a Cholesky factor for a single λ beats a spectral basis.
 _LEAST_COLUMNS_FOR_CHOLESKY = 48
@@ -93,7 +94,11 @@ class Design:
         return centred(y.as_matrix(), self.weights, self.problem.centres)
 
     def maps(self) -> Maps:
-        basis, weights, tikhonov = lax.stop_gradient(self.basis), self.weights, self.problem.tikhonov
+        basis, weights, tikhonov = (
+            lax.stop_gradient(self.basis),
+            self.weights,
+            self.problem.tikhonov,
+        )
         if basis.read is None:
             right, escape = basis.right, None
             write = graft(basis.span, matmul(self.rows, right))
@@ -112,7 +117,10 @@ class Design:
         data = matmul(read.T, write)
         if self.slack is not None:
             data += matmul(right.T, matmul(self.slack, right))
-        data, penalty = self.known_diagonal(basis.alive, data), self.known_diagonal(basis.stiffness, penalty)
+        data, penalty = (
+            self.known_diagonal(basis.alive, data),
+            self.known_diagonal(basis.stiffness, penalty),
+        )
         return Maps(right, write, read, data, penalty, escape)
 
     def known_diagonal(self, diagonal: Array, matrix: Array) -> Array:
@@ -123,13 +131,19 @@ class Design:
         """The covariance of readᵀy, for independent noise of these variances, or of 1."""
         if noise is not None or self.weights is not None:
             return matmul(maps.read.T, weigh(noise, maps.read))
-        return maps.gram if maps.escape is None else self.known_diagonal(jnp.ones_like(self.basis.alive), gram(maps.read))
+        return (
+            maps.gram
+            if maps.escape is None
+            else self.known_diagonal(jnp.ones_like(self.basis.alive), gram(maps.read))
+        )
 
     def write_gram(self, maps: Maps) -> Array:
         """writeᵀ W write."""
         if maps.escape is None:
             return maps.gram
-        return self.known_diagonal(self.basis.alive, matmul(maps.write.T, weigh(self.weights, maps.write)))
+        return self.known_diagonal(
+            self.basis.alive, matmul(maps.write.T, weigh(self.weights, maps.write))
+        )
 
     def inverse(self, maps: Maps, a: Array) -> Inverse:
         alive, stiffness = self.basis.alive[None, :, None], self.basis.stiffness[None, :, None]
@@ -157,12 +171,12 @@ class Design:
         """(XᵀWX + aΓᵀΓ)⁻¹ B as `(L, p, c)`; NaN where that matrix is singular."""
         maps = self.maps()
         inverse = self.inverse(maps, a)
-        result = einsum("pk,lkc->lpc", maps.right, inverse.solve(matmul(maps.right.T, B)))
+        result = apply(maps.right, inverse.solve(matmul(maps.right.T, B)))
         if maps.escape is not None:
             softness = None if self.problem.tikhonov is None else self.problem.tikhonov**-2
             soft = weigh(softness, B)
             fitted = inverse.solve(matmul(maps.read.T, matmul(self.rows, soft)))
-            smooth = (soft[None] - einsum("pk,lkc->lpc", maps.right, fitted)) / a
+            smooth = (soft[None] - apply(maps.right, fitted)) / a
             result = graft(result + weigh(softness, self._outside(B))[None] / a, smooth)
         return poison(result, ~self.is_singular(a))
 

@@ -25,7 +25,9 @@ def on_cpu() -> bool:
 def choose_mesh(mesh: Mesh | None, eager: bool) -> Mesh | None:
     """A flat mesh, or None for the default device."""
     if mesh is None:
-        return Mesh(jax.local_devices(), (_AXIS,)) if eager and jax.local_device_count() > 1 else None
+        return (
+            Mesh(jax.local_devices(), (_AXIS,)) if eager and jax.local_device_count() > 1 else None
+        )
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     return Mesh(mesh.devices.ravel(), (_AXIS,))
@@ -36,7 +38,11 @@ def device_memory() -> int:
     stats = jax.local_devices()[0].memory_stats()
     if stats:
         return stats["bytes_limit"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else _ASSUMED_MEMORY
+    return (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if hasattr(os, "sysconf")
+        else _ASSUMED_MEMORY
+    )
 
 
 def thread_count(mesh: Mesh | None) -> int:
@@ -66,7 +72,9 @@ def compile_stage(
         if mesh is None:
             return local(*arguments)
         specs = (SPLIT,) * (len(arguments) - 1) + (WHOLE,)
-        return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(*arguments)
+        return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(
+            *arguments
+        )
 
     options = _CPU_OPTIONS if eager and on_cpu() else None
     return jax.jit(call, donate_argnums=(0,) * donate, compiler_options=options)

@@ -13,6 +13,7 @@ from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_sh
 from jaxridge._design import Design, factored, read_regression
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._products import apply
 from jaxridge._results import hidden_field, pytree, static_field
 from jaxridge._root import is_covariance
 from jaxridge._sampling import as_shape, covariance_root
@@ -110,12 +111,16 @@ def estimator_distribution(
     source, targets = read_regression(X, "mean", mean, intercept, weights, tikhonov)
     shape, dtype = targets.values.shape, targets.values.dtype
     noise = cast("noise_cov", noise_cov, dtype)
-    require_shape("noise_cov", noise.shape, [(), shape[1:], 2 * shape[1:]], f"mean has shape {shape}")
+    require_shape(
+        "noise_cov", noise.shape, [(), shape[1:], 2 * shape[1:]], f"mean has shape {shape}"
+    )
     return _distribution(X=source, mean=targets, lam=read_lam(lam, dtype), noise_cov=noise)
 
 
 @checked(undefined="noise_cov is not a covariance: it is negative, indefinite or asymmetric")
-def _distribution(X: Problem | Design, mean: Table, lam: Array, noise_cov: Array) -> EstimatorDistribution:
+def _distribution(
+    X: Problem | Design, mean: Table, lam: Array, noise_cov: Array
+) -> EstimatorDistribution:
     (flat, grid), targets = flat_grid(lam), mean.values.shape[1:]
     design = factored(X, flat)
     y, maps = design.centred_targets(mean)[0], design.maps()
@@ -126,8 +131,7 @@ def _distribution(X: Problem | Design, mean: Table, lam: Array, noise_cov: Array
         noise_cov = jnp.diag(jnp.broadcast_to(noise_cov, targets)) if targets else noise_cov
     inverse = design.inverse(maps, poison(design.total * flat, valid))
     coef, gain = (
-        einsum("pk,lkc->lpc", maps.right, inverse.solve(B))
-        for B in (matmul(maps.read.T, y), maps.read.T)
+        apply(maps.right, inverse.solve(B)) for B in (matmul(maps.read.T, y), maps.read.T)
     )
     return EstimatorDistribution(
         coef.reshape(*grid, -1, *targets),

@@ -32,7 +32,11 @@ def read_draws(draws: Any) -> range:
 def read_key(key: Any) -> Array:
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key)
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()):
+    if not (
+        isinstance(key, jax.Array)
+        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and key.shape == ()
+    ):
         raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}")
     return key
 
@@ -55,7 +59,10 @@ def _draw(numbers: Array, arguments: tuple[Array, dict[int, Any]], recipe: _Reci
     key, leaves = arguments[0], {**arguments[1], **dict(recipe.constants)}
 
     def one(number: Array) -> Inputs:
-        model, own_key = recipe.structure.unflatten([leaves[i] for i in range(len(leaves))]), jax.random.fold_in(key, number)
+        model, own_key = (
+            recipe.structure.unflatten([leaves[i] for i in range(len(leaves))]),
+            jax.random.fold_in(key, number),
+        )
         if hasattr(model, "draw"):
             model_key, own_key = jax.random.split(own_key)
             model = model.draw(model_key)
@@ -67,10 +74,20 @@ def _draw(numbers: Array, arguments: tuple[Array, dict[int, Any]], recipe: _Reci
         require_targets("mean", mean.shape, X.shape)
         dtype = working_dtype(X, mean)
         noise = model.noise_var(X, mean) if callable(model.noise_var) else model.noise_var
-        inputs = dict(X=Table(X.astype(dtype)), mean=Table(mean.astype(dtype)), noise_var=read_noise(noise, "mean", mean.shape, dtype))
+        inputs = dict(
+            X=Table(X.astype(dtype)),
+            mean=Table(mean.astype(dtype)),
+            noise_var=read_noise(noise, "mean", mean.shape, dtype),
+        )
         if recipe.test is not None:
             test = recipe.test(model)
-            require_moments("test", test, X.shape[1], mean.shape[1:], f"X has shape {X.shape} and mean {mean.shape}")
+            require_moments(
+                "test",
+                test,
+                X.shape[1],
+                mean.shape[1:],
+                f"X has shape {X.shape} and mean {mean.shape}",
+            )
             inputs["test"] = test.astype(dtype)
         return inputs
 
@@ -85,7 +102,9 @@ class Sampler(NamedTuple):
     cacheable: bool
 
     def compiled(self, mesh: Mesh | None, eager: bool) -> Callable[[Any, Array], Inputs]:
-        draw = (stage if self.cacheable and eager else compile_stage)(_draw, mesh, self.recipe, eager)
+        draw = (stage if self.cacheable and eager else compile_stage)(
+            _draw, mesh, self.recipe, eager
+        )
         return lambda numbers, key: draw(numbers, (key, self.leaves))
 
     def outline(self) -> tuple[Inputs, Any]:
@@ -97,16 +116,28 @@ class Sampler(NamedTuple):
 
 def read_model(key: Any, model: Any, n: Any, test: Any) -> tuple[Sampler, Any]:
     """Also the test population, unless each draw has its own."""
-    needs = ["draw"] if hasattr(model, "draw") else ["sample", "noise_var"] + ["moments"] * (test is None)
+    needs = (
+        ["draw"]
+        if hasattr(model, "draw")
+        else ["sample", "noise_var"] + ["moments"] * (test is None)
+    )
     if missing := [name for name in needs if not hasattr(model, name)]:
-        raise ValueError(f"model lacks {' and '.join(missing)}: see jaxridge.models for what it needs")
+        raise ValueError(
+            f"model lacks {' and '.join(missing)}: see jaxridge.models for what it needs"
+        )
     if test is None:
         test = _own_moments
     per_draw = callable(test) and hasattr(model, "draw")
     leaves, structure = jax.tree.flatten(model)
-    numbers = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | np.floating | float)}
+    numbers = {
+        i: x
+        for i, x in enumerate(leaves)
+        if isinstance(x, jax.Array | np.ndarray | np.floating | float)
+    }
     constants = tuple((i, x) for i, x in enumerate(leaves) if i not in numbers)
     recipe = _Recipe(structure, constants, require_count("n", n), test if per_draw else None)
-    cacheable = all(isinstance(x, int | str) or type(x).__name__ == "function" for _, x in constants)
+    cacheable = all(
+        isinstance(x, int | str) or type(x).__name__ == "function" for _, x in constants
+    )
     sampler = Sampler(read_key(key), numbers, recipe, cacheable)
     return sampler, None if per_draw else test(model) if callable(test) else test

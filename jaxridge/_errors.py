@@ -15,6 +15,7 @@ from jaxridge._inverse import Inverse, trace_of_sandwich
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._moments import Moments, require_moments
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_noise
+from jaxridge._products import apply
 from jaxridge._residuals import Residuals
 from jaxridge._results import pytree
 from jaxridge._root import Root
@@ -83,13 +84,24 @@ def error_spread(
 
 
 def _read(
-    X: Any, mean: Any, lam: Any, noise_var: Any, test: Any, intercept: str, weights: Any, tikhonov: Any
+    X: Any,
+    mean: Any,
+    lam: Any,
+    noise_var: Any,
+    test: Any,
+    intercept: str,
+    weights: Any,
+    tikhonov: Any,
 ) -> dict[str, Any]:
     source, targets = read_regression(X, "mean", mean, intercept, weights, tikhonov)
     shape, dtype = targets.values.shape, targets.values.dtype
-    require_moments("test", test, source.shape[1], shape[1:], f"X has shape {source.shape} and mean {shape}")
+    require_moments(
+        "test", test, source.shape[1], shape[1:], f"X has shape {source.shape} and mean {shape}"
+    )
     noise = read_noise(noise_var, "mean", shape, dtype)
-    return dict(X=source, mean=targets, lam=read_lam(lam, dtype), noise_var=noise, test=test.astype(dtype))
+    return dict(
+        X=source, mean=targets, lam=read_lam(lam, dtype), noise_var=noise, test=test.astype(dtype)
+    )
 
 
 class _Population(NamedTuple):
@@ -126,7 +138,9 @@ def _variance(design: Design, a: Array, population: _Population, noise: Array | 
     maps = design.maps()
     inverse = design.inverse(maps, a)
     diagonal = design.spectral and noise is None and design.weights is None
-    variance = trace_of_sandwich(inverse, design.noise_gram(maps, noise), population.root.xx(), diagonal)
+    variance = trace_of_sandwich(
+        inverse, design.noise_gram(maps, noise), population.root.xx(), diagonal
+    )
     if population.adds_mean:
         own, shared = _mean_noise(design, inverse, noise)
         variance += own + 2 * matmul(shared, population.root.x[-1])
@@ -140,7 +154,9 @@ def _per_target(of_noise: Any, noise_var: Array, y: Table) -> Array:
     return jax.vmap(of_noise, 1, -1)(noise_var.reshape(len(noise_var), -1))
 
 
-def exact_errors(design: Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> tuple[Array, Array, Array]:
+def exact_errors(
+    design: Design, mean: Table, lam: Array, noise_var: Array, test: Moments
+) -> tuple[Array, Array, Array]:
     """Training error, squared bias and variance, each `(L, q)`, for a flat grid."""
     y, centre_y = design.centred_targets(mean)
     maps, residuals = design.maps(), Residuals.of(design, y)
@@ -172,7 +188,9 @@ def assemble(train: Array, bias2: Array, variance: Array, noise: Array) -> Error
 
 
 @checked()
-def _errors(X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> Errors:
+def _errors(
+    X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments
+) -> Errors:
     flat, grid = flat_grid(lam)
     parts = exact_errors(factored(X, flat), mean, flat, noise_var, test)
     train, bias2, variance = (x.reshape(grid + test.targets) for x in parts)
@@ -180,7 +198,9 @@ def _errors(X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test
 
 
 @checked()
-def _error_spread(X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments) -> Array:
+def _error_spread(
+    X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments
+) -> Array:
     """The error is quadratic in the Gaussian vector u = (solution, training mean).
 
     With C the second moments of what multiplies u, g the error's half gradient and V the
@@ -196,14 +216,18 @@ def _error_spread(X: Problem | Design, mean: Table, lam: Array, noise_var: Array
     def spread(a: Array) -> Array:
         inverse = design.inverse(maps, a)
         x = inverse.solve(matmul(maps.read.T, y))
-        slope_x = einsum("ij,ljq->liq", xx, x) - xy[None]
-        slope = jnp.concatenate([slope_x, (einsum("k,lkq->lq", mean_x, x) - mean_y[None])[:, None]], 1)
+        slope_x = apply(xx, x) - xy[None]
+        slope = jnp.concatenate(
+            [slope_x, (einsum("k,lkq->lq", mean_x, x) - mean_y[None])[:, None]], 1
+        )
 
         def terms(noise: Array | None, slope: Array) -> tuple[Array, Array]:
             own, shared = (term * int(adds_mean) for term in _mean_noise(design, inverse, noise))
             cov = _bordered(inverse.sandwich(design.noise_gram(maps, noise)), shared, own)
-            product = einsum("ij,ljk->lik", second, cov)
-            return 4 * (slope * matmul(cov, slope)).sum(1), 2 * (product * product.mT).sum((1, 2))[:, None]
+            product = apply(second, cov)
+            return 4 * (slope * matmul(cov, slope)).sum(1), 2 * (product * product.mT).sum((1, 2))[
+                :, None
+            ]
 
         if noise_var.ndim < mean.values.ndim:
             linear, quadratic = terms(None, slope)

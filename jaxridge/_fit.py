@@ -1,6 +1,5 @@
 """The ridge estimator."""
 
-from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -11,8 +10,9 @@ from jaxridge._checks import checked
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._design import Design, factored, read_regression
 from jaxridge._fitted import Fit, make_fit
-from jaxridge._linalg import einsum, matmul
+from jaxridge._linalg import matmul
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._products import apply
 
 
 def fit(
@@ -42,7 +42,7 @@ def fit(
 def coefficients(design: Design, y: Array, a: Array) -> Array:
     """`(L, p, q)` for centred y."""
     maps = design.maps()
-    return einsum("pk,lkq->lpq", maps.right, design.inverse(maps, a).solve(matmul(maps.read.T, y)))
+    return apply(maps.right, design.inverse(maps, a).solve(matmul(maps.read.T, y)))
 
 
 def fit_flat(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, Array, Array]:
@@ -51,14 +51,14 @@ def fit_flat(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, Array, A
         design = factored(X)
         targets, centre_y = design.centred_targets(y)
         return coefficients(design, targets, design.total * lam), design.centre, centre_y
-    rows, centre_x = centred(X.X, X.weights, X.centres)
+    centre_x = centred(X.X, X.weights, X.centres)[1]
     targets, centre_y = centred(y.as_matrix(), X.weights, X.centres)
     a = X.total_weight() * lam
 
     def careful() -> Array:
-        return coefficients(factored(replace(X, X=Table(rows))), targets, a)[0]
+        return coefficients(factored(X), targets, a)[0]
 
-    return _direct.coefficients(X, rows, targets, a.reshape(()), careful)[None], centre_x, centre_y
+    return _direct.coefficients(X, targets, a.reshape(()), careful)[None], centre_x, centre_y
 
 
 @checked("per_target")

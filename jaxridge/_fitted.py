@@ -7,8 +7,8 @@ from jax import Array
 
 from jaxridge._centring import Table, to_table
 from jaxridge._checks import Shape, as_array, checked, require_shape
-from jaxridge._linalg import einsum
 from jaxridge._problem import read_noise
+from jaxridge._products import apply
 from jaxridge._results import hidden_field, pytree
 
 
@@ -36,7 +36,11 @@ class Fit:
         if self.centre_x.ndim != 2:
             raise ValueError(f"this is a batch of fits, with coef {self.coef.shape}: use jax.vmap")
         targets = self.centre_y.shape[1:]
-        return self.intercept.shape[: self.intercept.ndim - len(targets)], self.centre_x.shape[1], targets
+        return (
+            self.intercept.shape[: self.intercept.ndim - len(targets)],
+            self.centre_x.shape[1],
+            targets,
+        )
 
     def flat_coef(self) -> Array:
         """`(L, p, q)`."""
@@ -75,7 +79,9 @@ class Fit:
 def read_new_rows(X: Any, p: int, dtype: Any) -> Table:
     X = as_array("X", X)
     if X.ndim != 2 or X.shape[1] != p:
-        raise ValueError(f"X has shape {X.shape}, but the fit has {p} columns, so it must be (m, {p})")
+        raise ValueError(
+            f"X has shape {X.shape}, but the fit has {p} columns, so it must be (m, {p})"
+        )
     return to_table(X, dtype, shift=len(X) > 0)
 
 
@@ -85,7 +91,7 @@ def make_fit(
     """From coefficients `(L, p, q)` of the centred problem."""
     if intercept != "fit":
         centre_x, centre_y = jnp.zeros_like(centre_x), jnp.zeros_like(centre_y)
-    offsets = (centre_y[None] - einsum("cp,lpq->lcq", centre_x, coef)).sum(1)
+    offsets = (centre_y[None] - apply(centre_x, coef)).sum(1)
     return Fit(
         coef.reshape(*grid, coef.shape[1], *targets),
         offsets.reshape(grid + targets),
@@ -98,7 +104,7 @@ def make_fit(
 def _predict(fit: Fit, X: Table, y: Table | None) -> Array:
     grid, _, targets = fit.layout()
     centre_y = fit.centre_y.reshape(2, -1)
-    varying = einsum("mp,lpq->lmq", X.relative_to(fit.centre_x), fit.flat_coef())
+    varying = apply(X.relative_to(fit.centre_x), fit.flat_coef())
     if y is None:
         result = (varying + centre_y[1][None, None]) + centre_y[0][None, None]
     else:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxridge._cells import Found, Inputs, Job, find_cells
@@ -30,7 +29,14 @@ from jaxridge._grid_results import GridErrors
 from jaxridge._moments import require_moments
 from jaxridge._plan import make_plan
 from jaxridge._problem import read_intercept, read_ps, read_tikhonov, require_targets
-from jaxridge._schedule import Schedule, make_schedule, require_room, run_chunks, working_numbers
+from jaxridge._schedule import (
+    Schedule,
+    join_chunks,
+    make_schedule,
+    require_room,
+    run_chunks,
+    working_numbers,
+)
 
 
 def error_grid(
@@ -62,9 +68,15 @@ def error_grid(
     X, mean = as_array("X", X), as_array("mean", mean)
     require_axes("X", X.shape, "draws, n, P")
     require_targets("mean", mean.shape, X.shape)
-    dtype, draws, reason = working_dtype(X, mean), len(X), f"X has shape {X.shape} and mean {mean.shape}"
+    dtype, draws, reason = (
+        working_dtype(X, mean),
+        len(X),
+        f"X has shape {X.shape} and mean {mean.shape}",
+    )
     noise = cast("noise_var", noise_var, dtype)
-    require_shape("noise_var", noise.shape, [(), mean.shape[2:], mean.shape[1:], mean.shape], reason)
+    require_shape(
+        "noise_var", noise.shape, [(), mean.shape[2:], mean.shape[1:], mean.shape], reason
+    )
     if weights is not None:
         weights = cast("weights", weights, dtype)
         require_shape("weights", weights.shape, [X.shape[1:2], X.shape[:2]], reason)
@@ -72,23 +84,33 @@ def error_grid(
     centres = read_intercept(intercept) != "none"
     own = dict(X=_tables(X, dtype, centres), mean=_tables(mean, dtype, centres))
     shared = dict(noise_var=noise, weights=weights, test=test.astype(dtype))
-    per_draw = dict(noise_var=noise.ndim == mean.ndim, weights=np.ndim(weights) == 2, test=test.count.ndim == 1)
+    per_draw = dict(
+        noise_var=noise.ndim == mean.ndim, weights=np.ndim(weights) == 2, test=test.count.ndim == 1
+    )
     own |= {name: shared.pop(name) for name in per_draw if per_draw[name]}
-    grid = read_grid(own, shared, lams, ps, intercept, tikhonov, range(draws), batch_size, None, True)
+    grid = read_grid(
+        own, shared, lams, ps, intercept, tikhonov, range(draws), batch_size, None, True
+    )
     grid.require_room("Pass fewer draws at a time, or use sweep_summary.")
     if not grid.eager:
         require_values(**own)
-        return grid.result(all_fields(stage(find_cells, None, grid.job, False)(own, grid.shared), grid.targets))
+        return grid.result(
+            all_fields(stage(find_cells, None, grid.job, False)(own, grid.shared), grid.targets)
+        )
 
     # On a CPU, slices of a NumPy view cost nothing.
     source = jax.tree.map(np.asarray, own) if on_cpu() else own
 
     def chunk(start: int) -> Inputs:
         stop = start + grid.schedule.chunk
-        index = slice(start, stop) if stop <= draws else np.minimum(np.arange(start, stop), draws - 1)
+        index = (
+            slice(start, stop) if stop <= draws else np.minimum(np.arange(start, stop), draws - 1)
+        )
         return jax.tree.map(lambda x: x[index], source)
 
-    return grid.result(grid.gather(grid.run(chunk, progress, diagnose=lambda _: require_values(**own))))
+    return grid.result(
+        grid.gather(grid.run(chunk, progress, diagnose=lambda _: require_values(**own)))
+    )
 
 
 def _tables(rows: Any, dtype: np.dtype, centres: bool) -> Table:
@@ -101,32 +123,6 @@ def _tables(rows: Any, dtype: np.dtype, centres: bool) -> Table:
 def all_fields(found: Found, targets: Shape) -> Errors:
     errors = assemble(*found.cells, found.noise[:, None, None])
     return jax.tree.map(lambda x: x.reshape(x.shape[:3] + targets), errors)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _write(result: Any, chunk: Any, start: Array, count: Array) -> Any:
-    """Store the first `count` draws of a chunk, which is no longer than the result."""
-
-    def write(whole: Array, part: Array) -> Array:
-        part = part[: len(whole)]
-        at = jnp.minimum(start, len(whole) - len(part))
-        # A last chunk that overhangs is moved back, over draws that must be kept.
-        place = jnp.arange(len(part), dtype=start.dtype) - (start - at)
-        fresh = jnp.expand_dims((place >= 0) & (place < count), range(1, part.ndim))
-        merged = jnp.where(fresh, part[jnp.maximum(place, 0)], lax.dynamic_slice_in_dim(whole, at, len(part)))
-        return lax.dynamic_update_slice_in_dim(whole, merged, at, 0)
-
-    return jax.tree.map(write, result, chunk)
-
-
-def join_chunks(chunks: Iterable[tuple[int, int, Any]], draws: int) -> Any:
-    """Write chunks into one result, so that no second copy of it is ever held."""
-    result = None
-    for start, count, chunk in chunks:
-        if result is None:
-            result = jax.tree.map(lambda x: jnp.empty((draws, *x.shape[1:]), x.dtype), chunk)
-        result = _write(result, chunk, np.int32(start), np.int32(count))
-    return result
 
 
 class Grid(NamedTuple):
@@ -161,13 +157,20 @@ class Grid(NamedTuple):
         return all_fields(collect(found, self.mesh) if self.eager else found, self.targets)
 
     def gather(self, chunks: Iterable[tuple[int, int, Found]]) -> Errors:
-        return join_chunks(((start, count, self.fields(found)) for start, count, found in chunks), len(self.draws))
+        return join_chunks(
+            ((start, count, self.fields(found)) for start, count, found in chunks), len(self.draws)
+        )
 
     def run(
-        self, inputs: Callable[[int], Inputs], progress: bool | None, diagnose: Callable[[Inputs], None]
+        self,
+        inputs: Callable[[int], Inputs],
+        progress: bool | None,
+        diagnose: Callable[[Inputs], None],
     ) -> Iterator[tuple[int, int, Found]]:
         """Eagerly compute the chunk at each start. `diagnose` raises for one with bad values."""
-        quick, careful = (stage(find_cells, self.mesh, self.job._replace(repairs=x), True) for x in (False, True))
+        quick, careful = (
+            stage(find_cells, self.mesh, self.job._replace(repairs=x), True) for x in (False, True)
+        )
         met_doubt = False
 
         def work(start: int) -> Found:
@@ -211,7 +214,9 @@ def read_grid(
     rank, q = n - (intercept != "none"), math.prod(targets)
     noise_axes = own["noise_var"].ndim - 1 if "noise_var" in own else shared["noise_var"].ndim
     use_kernel = rank > 0 and noise_axes < 2 and np.ndim(gamma) < 2
-    plan = make_plan(max(rank, 1), ps, len(lams), q, dtype == FLOAT32, working_numbers(dtype), on_cpu())
+    plan = make_plan(
+        max(rank, 1), ps, len(lams), q, dtype == FLOAT32, working_numbers(dtype), on_cpu()
+    )
     stored = 2 * n * (P + q) + len(ps) * len(lams) * q + 3 * P * P * ("test" in own)
     schedule = make_schedule(len(draws), plan, stored, len(lams), dtype, batch_size, mesh, eager)
     job = Job(plan, intercept, all_penalised, use_kernel, schedule.batch)

@@ -32,7 +32,9 @@ def best_cells(test: Array, ps: tuple[int, ...], lams: Array) -> Best:
     # Two plain reductions are much faster on a CPU than one argmin.
     places = jnp.arange(flat.shape[1], dtype=jnp.int32)[None]
     place = jnp.where(flat == lowest[:, None], places, flat.shape[1] - 1).min(1)
-    return Best(jnp.asarray(ps, jnp.int32)[place // len(lams)], lams[place % len(lams)] + 0 * lowest, lowest)
+    return Best(
+        jnp.asarray(ps, jnp.int32)[place // len(lams)], lams[place % len(lams)] + 0 * lowest, lowest
+    )
 
 
 _best_cells = jax.jit(best_cells, static_argnums=1)
@@ -67,11 +69,15 @@ class GridErrors(Errors):
     def labelled_lams(self, lams: Any = None) -> Array:
         """`lams` if given, else this result's own, checked against its shape."""
         if self.test.ndim != len(self.dims):
-            raise ValueError(f"test has shape {self.test.shape}, which no longer matches {self.dims}")
+            raise ValueError(
+                f"test has shape {self.test.shape}, which no longer matches {self.dims}"
+            )
         if lams is None and self.lams is None:
             raise ValueError("this result lost its lams in a JAX transformation: pass lams=")
         lams = cast("lams", self.lams if lams is None else lams, self.test.dtype)
-        require_shape("lams", lams.shape, [self.test.shape[2:3]], f"test has shape {self.test.shape}")
+        require_shape(
+            "lams", lams.shape, [self.test.shape[2:3]], f"test has shape {self.test.shape}"
+        )
         return lams
 
     def best(self, lams: Any = None) -> Best:

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import derivative_only, graft
 from jaxridge._linalg import einsum, matmul
+from jaxridge._products import apply
 
 
 class Inverse(NamedTuple):
@@ -70,7 +71,9 @@ def trace(inverse: Inverse, C: Array) -> Array:
 
 
 @trace.defjvp
-def _trace_jvp(primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]) -> tuple[Array, Array]:
+def _trace_jvp(
+    primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]
+) -> tuple[Array, Array]:
     (inverse, C), (change, dC) = primals, tangents
     moved = _trace_with_change(inverse.after(inverse.solve(C)), inverse, change)
     return trace(inverse, C), einsum("lij,ji->l", inverse.dense(), dC) - moved
@@ -92,7 +95,7 @@ def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool)
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         (inverse, A, B), (change, dA, dB) = primals, tangents
         RtBR = inverse.after(inverse.solve(B, transposed=True))
-        product = einsum("ij,ljk->lik", A, RtBR)
+        product = apply(A, RtBR)
         if a_is_diagonal:
             product = graft(jnp.diagonal(A)[None, :, None] * RtBR, product)
         moved = _trace_with_change(inverse.solve(product), inverse, change)
@@ -105,7 +108,9 @@ def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool)
 @jax.custom_jvp
 def logdet_change(inverse: Inverse) -> Array:
     """Zero, `(L,)`, with the derivatives of the pencil's log determinant."""
-    pencil = jnp.diagonal(inverse.gram)[None] + inverse.a[:, 0] * jnp.diagonal(inverse.penalty)[None]
+    pencil = (
+        jnp.diagonal(inverse.gram)[None] + inverse.a[:, 0] * jnp.diagonal(inverse.penalty)[None]
+    )
     return derivative_only((inverse.diagonal[..., 0] * pencil).sum(1))
 
 

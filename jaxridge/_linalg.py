@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.scipy.linalg import cho_solve
 
 # A GPU's default float32 product keeps about three digits.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -33,11 +34,6 @@ def pad_to(x: Array, *shape: int) -> Array:
     return jnp.pad(x, [(0, max(size - have, 0)) for size, have in zip(sizes, x.shape, strict=True)])
 
 
-def gram(A: Array) -> Array:
-    """AᵀA."""
-    return matmul(A.T, A)
-
-
 def _solver(call: Callable[..., Any]) -> Callable[..., Any]:
     """Cut derivatives off a solver call, and on a CPU run a batch of them one by one.
 
@@ -59,8 +55,13 @@ def _divide_upper(U: Array, B: Array) -> Array:
     return lax.linalg.triangular_solve(U, B, left_side=False, lower=False)
 
 
+def _cholesky(A: Array) -> Array:
+    # A is symmetric, and its transpose is already laid out as LAPACK wants it.
+    return lax.linalg.cholesky(A.T, symmetrize_input=False).T
+
+
 def _cholesky_and_inverse(A: Array) -> tuple[Array, Array]:
-    upper = lax.linalg.cholesky(A, symmetrize_input=False).T
+    upper = _cholesky(A)
     return upper, _divide_upper(upper, jnp.eye(len(A), dtype=A.dtype))
 
 
@@ -75,6 +76,8 @@ qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
 qr_triangle = _solver(partial(jnp.linalg.qr, mode="r"))
 qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
 divide_upper = _solver(_divide_upper)  # (U, B) -> B U⁻¹
+cholesky = _solver(_cholesky)  # A = UᵀU -> U
+cholesky_solve = _solver(lambda U, B: cho_solve((U.T, True), B))
 cholesky_and_inverse = _solver(_cholesky_and_inverse)  # A = UᵀU -> (U, U⁻¹)
 
 

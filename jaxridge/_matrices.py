@@ -9,8 +9,9 @@ from jaxridge._centring import Table, centred
 from jaxridge._checks import checked
 from jaxridge._design import Design, factored, read_regression, read_source
 from jaxridge._inverse import diagonal_of, trace
-from jaxridge._linalg import einsum, matmul, sqrt_or_none, weigh
+from jaxridge._linalg import matmul, sqrt_or_none, weigh
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._products import apply
 
 SINGULAR = (
     "the design is singular at this lam, so XᵀX + n·lam·ΓᵀΓ has no inverse: "
@@ -23,7 +24,9 @@ def _read(X: Any, lam: Any, intercept: str, weights: Any, tikhonov: Any) -> dict
     return dict(X=source, lam=read_lam(lam, problem.dtype))
 
 
-def resolvent(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def resolvent(
+    X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+) -> Array:
     """R_λ = (XᵀX + nλI)⁻¹ of the centred design (2.18): `lam.shape + (p, p)`.
 
     >>> ridge.resolvent(X, jnp.array([0.1, 1.0])).shape
@@ -32,7 +35,9 @@ def resolvent(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, ti
     return _resolvent(**_read(X, lam, intercept, weights, tikhonov))
 
 
-def shrinkage(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def shrinkage(
+    X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+) -> Array:
     """Z_λ = R_λ XᵀX (2.19): `lam.shape + (p, p)`. At `lam = 0` it projects on the row space.
 
     >>> ridge.shrinkage(X, 0.1).shape
@@ -41,7 +46,9 @@ def shrinkage(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, ti
     return _shrinkage(**_read(X, lam, intercept, weights, tikhonov))
 
 
-def dof(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def dof(
+    X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+) -> Array:
     """The degrees of freedom, tr Z_λ, not counting the intercept: `lam.shape`.
 
     >>> ridge.dof(X, 0.0)
@@ -50,7 +57,9 @@ def dof(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov
     return _dof(**_read(X, lam, intercept, weights, tikhonov))
 
 
-def condition_number(X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def condition_number(
+    X: Any, lam: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+) -> Array:
     """How much the fit can magnify rounding in `X`: `lam.shape`, infinite where singular.
 
     It is √(maxⱼ Aⱼⱼ (A⁻¹)ⱼⱼ) for A = XᵀX + nλΓᵀΓ: within a factor p of the condition number of
@@ -96,7 +105,7 @@ def _shrinkage(X: Problem | Design, lam: Array) -> Array:
     design, a = _prepare(X, lam)
     maps, p = design.maps(), X.shape[1]
     x = design.inverse(maps, a).solve(matmul(maps.read.T, design.rows))
-    return einsum("pk,lkc->lpc", maps.right, x).reshape(*lam.shape, p, p)
+    return apply(maps.right, x).reshape(*lam.shape, p, p)
 
 
 @checked()
@@ -111,7 +120,11 @@ def _condition_number(X: Problem | Design, lam: Array) -> Array:
     design, a = _prepare(X, lam)
     maps, tikhonov = design.maps(), design.problem.tikhonov
     inverse, singular = design.inverse(maps, a), design.is_singular(a)[:, 0]
-    strength = jnp.ones_like(design.rows[0]) if tikhonov is None else (jnp.atleast_2d(tikhonov) ** 2).sum(0)
+    strength = (
+        jnp.ones_like(design.rows[0])
+        if tikhonov is None
+        else (jnp.atleast_2d(tikhonov) ** 2).sum(0)
+    )
     penalty = a[:, 0] * strength[None]
     if maps.escape is None:
         spread = diagonal_of(inverse, maps.right, maps.right)
@@ -136,4 +149,6 @@ def _virtual_samples(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, 
         real = jnp.expand_dims(rows, leading) * (1 + 0 * scale)
         return jnp.concatenate([real, scale * jnp.expand_dims(virtual, leading)], lam.ndim)
 
-    return extend(problem.X, gamma), extend(y, jnp.zeros((len(gamma), *y.values.shape[1:]), lam.dtype))
+    return extend(problem.X, gamma), extend(
+        y, jnp.zeros((len(gamma), *y.values.shape[1:]), lam.dtype)
+    )

@@ -34,6 +34,7 @@ from jaxridge._problem import (
     read_weights,
     require_targets,
 )
+from jaxridge._products import apply
 from jaxridge._results import pytree
 from jaxridge._root import Root, root_of_covariance
 
@@ -184,7 +185,9 @@ class Moments:
 
         def split(centre: Array) -> Array:
             rounded = centre.astype(dtype)
-            return rounded.at[..., 1, :].add((centre - rounded.astype(centre.dtype)).sum(-2).astype(dtype))
+            return rounded.at[..., 1, :].add(
+                (centre - rounded.astype(centre.dtype)).sum(-2).astype(dtype)
+            )
 
         rounded = jax.tree.map(lambda x: x.astype(dtype), self)
         return replace(rounded, centre_x=split(self.centre_x), centre_y=split(self.centre_y))
@@ -199,7 +202,9 @@ class Moments:
             raise ValueError(f"p is {p}, but the moments have only {self.p} columns")
         root = self.root._replace(x=self.root.x[..., :p])
         if root.slack_xx is not None and root.slack_xy is not None:
-            root = root._replace(slack_xx=root.slack_xx[..., :p, :p], slack_xy=root.slack_xy[..., :p, :])
+            root = root._replace(
+                slack_xx=root.slack_xx[..., :p, :p], slack_xy=root.slack_xy[..., :p, :]
+            )
         return replace(self, centre_x=self.centre_x[..., :p], root=root)
 
     def merge(self, other: "Moments") -> "Moments":
@@ -299,7 +304,9 @@ def require_moments(
             "see Moments.from_samples, Moments.from_covariance or a model's moments()"
         )
     if value.count.shape not in batches:
-        raise ValueError(f"{name} is a batch of Moments, of shape {value.count.shape}: use jax.vmap")
+        raise ValueError(
+            f"{name} is a batch of Moments, of shape {value.count.shape}: use jax.vmap"
+        )
     shape = (value.p, *value.targets)
     require_shape(f"{name}.cov_xy", shape, [(p, *targets)], reason)
 
@@ -386,14 +393,16 @@ def _merge(*pair: Moments) -> Moments:
     if any(root.mass is None for root in roots):
         roots = [root if root.mass is None else root.reduced() for root in roots]
     x, y, mass = jax.tree.map(lambda *x: jnp.concatenate(x), *[(r.x, r.y, r.mass) for r in roots])
-    rowless = [replace(m, root=r._replace(x=0, y=0, mass=0)) for m, r in zip(pair, roots, strict=True)]
+    rowless = [
+        replace(m, root=r._replace(x=0, y=0, mass=0)) for m, r in zip(pair, roots, strict=True)
+    ]
     parts = jax.tree.map(lambda *x: jnp.stack(x), *rowless)
     parts = replace(parts, root=parts.root._replace(x=x, y=y, mass=mass))
     return _combine(parts, [len(root.x) for root in roots])
 
 
 def training_design(
-    moments: Moments, intercept: str, tikhonov: Array | None, all_penalised: bool, lam: Array
+    moments: Moments, intercept: str, tikhonov: Array | None, all_penalised: bool, lam: Array | None
 ) -> tuple[Design, Array, Array, Array]:
     """The design that these moments stand for, its readᵀy, and the centres it subtracts."""
     root, centres = moments.root, (moments.centre_x, moments.centre_y)
@@ -407,7 +416,7 @@ def training_design(
         root = moments.about(*centres)
     # A design's n is its number of rows, and that of moments is 1.
     problem = Problem(Table(root.x), None, tikhonov, "none", all_penalised)
-    design = factored(problem, lam / len(root.x))
+    design = factored(problem, None if lam is None else lam / len(root.x))
     design = replace(design, total=design.total / len(root.x), slack=root.slack_xx)
     maps = design.maps()
     return design, matmul(maps.read.T, root.y) + matmul(maps.right.T, root.slack_xy), *centres
@@ -426,7 +435,7 @@ def _fit(
     design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
     maps = design.maps()
     x = design.inverse(maps, design.total * flat).solve(along)
-    coef = einsum("pk,lkq->lpq", maps.right, x)
+    coef = apply(maps.right, x)
     return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
 
 
@@ -442,6 +451,6 @@ def _residual_moments(moments: Moments, fit: Fit) -> ResidualMoments:
 @checked()
 def _residual_cov(moments: Moments, fit: Fit, cov_y: Array) -> Array:
     coef = fit.flat_coef()
-    half = einsum("ij,ljq->liq", moments.root.xx(), coef) / 2 - moments.root.xy()[None]
+    half = apply(moments.root.xx(), coef) / 2 - moments.root.xy()[None]
     product = matmul(coef.mT, half)
     return cov_y.reshape(1, *product.shape[1:]) + product + product.mT

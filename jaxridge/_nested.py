@@ -14,16 +14,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge import _linalg
+from jaxridge._anchors import Nested, Totals, over_anchors
+from jaxridge._blocks import by_blocks, by_svd
 from jaxridge._centring import Table, centred
 from jaxridge._design import Design, factored
 from jaxridge._errors import exact_errors
-from jaxridge._anchors import Nested, Totals, over_anchors
-from jaxridge._blocks import by_blocks, by_svd
-from jaxridge._recursion import by_recursion
 from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._moments import Moments
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
+from jaxridge._recursion import by_recursion
 from jaxridge._root import Root, triangulate
 
 # Training error, squared bias and variance, each (len(ps), len(lams), q).
@@ -42,7 +42,9 @@ def leading_columns(problem: Problem, p: int) -> Problem:
     return replace(problem, X=X, tikhonov=tikhonov)
 
 
-def for_each_size(fn: Callable[[Design], Any], problem: Problem, ps: tuple[int, ...], widths: int = 1) -> Any:
+def for_each_size(
+    fn: Callable[[Design], Any], problem: Problem, ps: tuple[int, ...], widths: int = 1
+) -> Any:
     """Stack `fn` of the first p columns, factored, over `ps`.
 
     Later columns are set to zero, up to one of a few `widths`, so that code is not compiled per p.
@@ -74,7 +76,9 @@ def one_size_at_a_time(draw: Draw, lams: Array, ps: tuple[int, ...]) -> Cells:
 def as_triangle(test: Moments, p: int) -> Moments:
     """The first p columns' moments as the kernels take them: p triangular rows without mass."""
     test = test.leading(p)
-    x, y = (pad_to(weigh(sqrt_or_none(test.root.mass), rows), p) for rows in (test.root.x, test.root.y))
+    x, y = (
+        pad_to(weigh(sqrt_or_none(test.root.mass), rows), p) for rows in (test.root.x, test.root.y)
+    )
     x, y, outside = triangulate(x, y, quick=False)
     return replace(test, root=Root(x, y, test.root.rest + outside))
 
@@ -123,7 +127,10 @@ def by_kernel(draw: Draw, lams: Array, plan: Plan, carefully: bool = False) -> t
     F, t = jnp.roll(test.x, 1, 0), jnp.roll(test.y, 1, 0)
     if dropped:
         # Dropping the intercept adds the error at x = 0, y = 0 to the training error.
-        F, t = jnp.concatenate([-centre_x.sum(0)[None], F]), jnp.concatenate([-centre_y.sum(0)[None], t])
+        F, t = (
+            jnp.concatenate([-centre_x.sum(0)[None], F]),
+            jnp.concatenate([-centre_y.sum(0)[None], t]),
+        )
     gamma = jnp.ones_like(rows[0]) if problem.tikhonov is None else problem.tikhonov
     nested = Nested(rotated.X, rotated.y, F, pad_to(t, 0, rotated.y.shape[1]), gamma, rotated.noise)
 
@@ -150,4 +157,8 @@ def by_kernel(draw: Draw, lams: Array, plan: Plan, carefully: bool = False) -> t
     scale = jnp.ones((1, 1, 1), lams.dtype) if by_row else draw.noise_var.reshape(1, 1, -1)
     train = train.mT + scale * jnp.maximum(train_noise, 0)[..., None]
     bias2 = found.bias[:, -1].mT + test.rest[None, None]
-    return (train, bias2, jnp.broadcast_to(scale * jnp.maximum(variance, 0)[..., None], bias2.shape)), doubtful
+    return (
+        train,
+        bias2,
+        jnp.broadcast_to(scale * jnp.maximum(variance, 0)[..., None], bias2.shape),
+    ), doubtful

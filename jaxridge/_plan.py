@@ -43,7 +43,9 @@ class Plan(NamedTuple):
         """An index into `shapes`, or one past its end for a block without a wanted p."""
         blocks = np.arange(len(self.starts))
         wanted = np.isin(blocks, self.block_of_each_p())
-        return np.where(wanted, np.searchsorted(self.shapes, blocks), len(self.shapes)).astype(np.int32)
+        return np.where(wanted, np.searchsorted(self.shapes, blocks), len(self.shapes)).astype(
+            np.int32
+        )
 
     def padded_size(self, block: int) -> tuple[int, int]:
         """How many rows its checkpoint decomposes, and how many columns it reaches."""
@@ -54,7 +56,9 @@ class Plan(NamedTuple):
         size, r = self.padded_size(block)
         m, b, q = min(r, self.rows), self.width, self.targets
         checkpoint = 20_000 + 55 * size**2 + 0.06 * size**3 + m * r * (m + self.lanes * q) / 35
-        cell = 0.25 * b * b + (2 * m * r + b * (3 * m + r)) / 35 + (m + r) * (1 + q) * (b / 25 + 0.7)
+        cell = (
+            0.25 * b * b + (2 * m * r + b * (3 * m + r)) / 35 + (m + r) * (1 + q) * (b / 25 + 0.7)
+        )
         return checkpoint + self.borders * b * (self.lanes + 2) * cell
 
     def cost(self) -> float:
@@ -63,7 +67,9 @@ class Plan(NamedTuple):
         if self.stages:
             return 20_000 + P * (600 + (self.lanes + 8) * P * (0.22 * P + 0.8 * self.targets))
         uses = np.bincount(self.shape_of_each_block(), minlength=len(self.shapes))
-        blocks = sum(count * self.block_cost(last) for count, last in zip(uses, self.shapes, strict=False))
+        blocks = sum(
+            count * self.block_cost(last) for count, last in zip(uses, self.shapes, strict=False)
+        )
         return float(blocks + len(self.starts) * (15_000 + self.width * m * (m + P) / 10))
 
     def numbers(self) -> int:
@@ -80,7 +86,9 @@ def _blocks(plan: Plan, edges: list[int], width: int, borders: bool) -> Plan:
     spans = [(lo, hi) for lo, hi in pairwise(edges) if hi > lo]
     starts = [s for lo, hi in spans for s in range(lo, hi, even_size(hi - lo, width))]
     width = int(np.diff([*starts, plan.columns]).max())
-    plan = plan._replace(starts=tuple(starts if borders else [*starts, plan.columns]), width=width, borders=borders)
+    plan = plan._replace(
+        starts=tuple(starts if borders else [*starts, plan.columns]), width=width, borders=borders
+    )
     wanted = [int(block) for block in np.unique(plan.block_of_each_p())]
     single, dearest = plan._replace(shapes=(wanted[-1],)), plan.block_cost(wanted[-1])
     savings = [(i + 1) * (dearest - plan.block_cost(block)) for i, block in enumerate(wanted)]
@@ -90,7 +98,9 @@ def _blocks(plan: Plan, edges: list[int], width: int, borders: bool) -> Plan:
 
 
 @cache
-def make_plan(rank: int, ps: tuple[int, ...], lams: int, targets: int, single: bool, numbers: int, cpu: bool) -> Plan:
+def make_plan(
+    rank: int, ps: tuple[int, ...], lams: int, targets: int, single: bool, numbers: int, cpu: bool
+) -> Plan:
     """`rank` bounds that of the centred design; `numbers` bounds the working arrays."""
     columns = max(ps)
     # In single precision a typical grid spans more than one anchor can serve.
@@ -107,7 +117,9 @@ def _cheapest(plan: Plan, cpu: bool) -> Plan:
     # Past the interpolation peak a running sum cancels, so wider designs restart there.
     if min(_MOST_COLUMNS_BY_RECURSION, plan.rows + 1) >= P:
         count = min(_MOST_STAGES, max(1, P // 6))
-        plans.append(plan._replace(stages=tuple(round(P * ((i + 1) / count) ** 0.8) for i in range(count))))
+        plans.append(
+            plan._replace(stages=tuple(round(P * ((i + 1) / count) ** 0.8) for i in range(count)))
+        )
         if not cpu:
             return plans[0]
     plans += [_blocks(plan, [0, plan.rows, P], width, True) for width in (8, 12, 16, 24, 32, 48)]

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
 from jaxridge._design import Design, factored, read_regression
-from jaxridge._sampling import as_shape
-from jaxridge._autodiff import safe_sqrt
 from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._matrices import SINGULAR
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
 from jaxridge._results import pytree, summary
+from jaxridge._sampling import as_shape
 
 
 @pytree
@@ -150,7 +150,9 @@ def _cov(posterior: Posterior) -> Array:
 def _predictive_variance(posterior: Posterior, X: Table, include_noise: bool) -> Array:
     design = posterior.design
     unit = design.resolvent_form(posterior.a, X.relative_to(design.centre))
-    return _times_noise(posterior, unit + int(design.problem.centres) / design.total + int(include_noise))
+    return _times_noise(
+        posterior, unit + int(design.problem.centres) / design.total + int(include_noise)
+    )
 
 
 @jax.jit(static_argnames="shape")
@@ -159,10 +161,17 @@ def _sample(posterior: Posterior, key: Array, shape: Shape) -> Array:
     design, a = posterior.design, posterior.a
     (n, p), gamma = design.shape, design.problem.tikhonov
     grid, _, targets = posterior.fit.layout()
-    noise = jax.random.normal(key, (n + (p if gamma is None else len(gamma)), *shape, *targets), a.dtype)
+    noise = jax.random.normal(
+        key, (n + (p if gamma is None else len(gamma)), *shape, *targets), a.dtype
+    )
     noise = noise.reshape(len(noise), -1)
-    data = matmul(design.rows.T, weigh(None if design.weights is None else safe_sqrt(design.weights), noise[:n]))
-    prior = weigh(gamma, noise[n:]) if gamma is None or gamma.ndim == 1 else matmul(gamma.T, noise[n:])
+    data = matmul(
+        design.rows.T,
+        weigh(None if design.weights is None else safe_sqrt(design.weights), noise[:n]),
+    )
+    prior = (
+        weigh(gamma, noise[n:]) if gamma is None or gamma.ndim == 1 else matmul(gamma.T, noise[n:])
+    )
     unit = design.resolve(a, data) + safe_sqrt(a) * design.resolve(a, prior)
     unit = unit.reshape(len(a), p, -1, posterior.noise_var.size)
     draws = einsum("lpsq,q->slpq", unit, safe_sqrt(posterior.noise_var.reshape(-1)))

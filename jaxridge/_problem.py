@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge._results import pytree, static_field
 from jaxridge._centring import Table, to_table
 from jaxridge._checks import (
     Shape,
@@ -17,6 +16,7 @@ from jaxridge._checks import (
     require_shape,
     working_dtype,
 )
+from jaxridge._results import pytree, static_field
 
 # Up to this many columns, a wide design with a traced diagonal Γ may hold unpenalised columns.
 MAX_COLUMNS_FOR_TRACED_ZEROS = 512
@@ -59,7 +59,9 @@ class Problem:
         return self.all_penalised and p > n - self.centres > 0
 
     def total_weight(self) -> Array:
-        return jnp.asarray(self.shape[0], self.dtype) if self.weights is None else self.weights.sum()
+        return (
+            jnp.asarray(self.shape[0], self.dtype) if self.weights is None else self.weights.sum()
+        )
 
     def checked_inputs(self) -> dict[str, Any]:
         return {"X": self.X, "weights": self.weights, "tikhonov": self.tikhonov}

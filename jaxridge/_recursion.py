@@ -65,7 +65,9 @@ def _add_columns(state: _State, first: int, nested: Nested, rho: Array) -> tuple
     return lax.scan(step, state, (couplings[first:], np.eye(b, dtype=C.dtype)[first:]))
 
 
-def by_recursion(nested: Nested, stages: tuple[int, ...], anchor: Array, rho: Array) -> tuple[Totals, Array]:
+def by_recursion(
+    nested: Nested, stages: tuple[int, ...], anchor: Array, rho: Array
+) -> tuple[Totals, Array]:
     """Totals for every p. Arrays grow through `stages`, as early columns reach only early rows."""
     X, points, targets, lanes = nested.X, nested.points, nested.targets, len(rho)
     Q, U = _linalg.qr(jnp.concatenate([X, jnp.diag(jnp.sqrt(anchor) * nested.gamma)]))
@@ -93,5 +95,10 @@ def by_recursion(nested: Nested, stages: tuple[int, ...], anchor: Array, rho: Ar
         jnp.concatenate(reports), np.cumsum([1 + points, targets, points * targets]), axis=1
     )
     sums = einsum("kj,jgl->kgl", np.tri(len(changes), dtype=rho.dtype), changes)
-    energy, bias = sums[:, 0] + nested.noise_diagonal().sum(), bias.reshape(-1, points, targets, lanes)
-    return Totals(residual, energy, bias, sums[:, 1:], with_mean), lost_pivot(U, X) | lost_to_peak(sums[:, 1:])
+    energy, bias = (
+        sums[:, 0] + nested.noise_diagonal().sum(),
+        bias.reshape(-1, points, targets, lanes),
+    )
+    return Totals(residual, energy, bias, sums[:, 1:], with_mean), lost_pivot(U, X) | lost_to_peak(
+        sums[:, 1:]
+    )

@@ -20,7 +20,8 @@ from jax import Array, lax
 from jaxridge._autodiff import blend, graft, not_negative
 from jaxridge._design import Design
 from jaxridge._inverse import Inverse, diagonal_of, logdet_change, trace, trace_of_sandwich
-from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._linalg import matmul, weigh
+from jaxridge._products import apply
 
 
 @jax.custom_jvp
@@ -77,16 +78,30 @@ class Residuals(NamedTuple):
         vanishes = (dimensions <= 0) & (weights > 0) & design.spectral
         outside = jnp.where(vanishes[:, None], 0, frozen_y - matmul(maps.write, along))
         diagonal = jnp.where(vanishes, 0, jnp.maximum(diagonal, 0))
-        return cls(design, y, *lax.stop_gradient((along, outside, diagonal, leverages)), dimensions, row_count)
+        return cls(
+            design,
+            y,
+            *lax.stop_gradient((along, outside, diagonal, leverages)),
+            dimensions,
+            row_count,
+        )
 
-    def _blend(self, sharp: Callable[..., Array], smooth: Callable[..., Array], a: Array, *rest: Array | None) -> Array:
+    def _blend(
+        self,
+        sharp: Callable[..., Array],
+        smooth: Callable[..., Array],
+        a: Array,
+        *rest: Array | None,
+    ) -> Array:
         if self.design.spectral:
             return blend(sharp, smooth, a, self, *rest)
         return graft(sharp(a, self, *rest), smooth(a, self, *rest))
 
     def _stiffness(self) -> Array:
         """`(1, k, 1)`, zero for directions that never leak."""
-        return lax.stop_gradient(self.design.basis.stiffness * self.design.basis.alive)[None, :, None]
+        return lax.stop_gradient(self.design.basis.stiffness * self.design.basis.alive)[
+            None, :, None
+        ]
 
     def divisor(self, a: Array, rescaled: Array | bool) -> Array:
         return jnp.where(rescaled, _leak(a, self._stiffness().max()), 1)
@@ -104,8 +119,8 @@ class Residuals(NamedTuple):
         maps = self.design.maps()
         x = self.design.inverse(maps, a).solve(matmul(maps.read.T, self.y))
         if maps.escape is None:
-            return self.y[None] - einsum("nk,lkq->lnq", maps.write, x)
-        return a * einsum("nk,lkq->lnq", maps.escape, x)
+            return self.y[None] - apply(maps.write, x)
+        return a * apply(maps.escape, x)
 
     def sum_of_squares(self, a: Array, rescale: bool = False) -> Array:
         """The weighted residual sum of squares, `(L, 1, q)`."""
@@ -116,7 +131,9 @@ class Residuals(NamedTuple):
             return floor + _sum_over_directions(leaks**2, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            residuals = self._smooth_residuals(a) / self.divisor(a, rescale & (self.dimensions <= 0))
+            residuals = self._smooth_residuals(a) / self.divisor(
+                a, rescale & (self.dimensions <= 0)
+            )
             return weigh(self.design.weights, (residuals**2).swapaxes(0, 1)).sum(0)[:, None]
 
         return self._blend(sharp, smooth, a)
@@ -160,10 +177,17 @@ class Residuals(NamedTuple):
             inverse = self.design.inverse(maps, a)
             change = _for_each_penalty(inverse, logdet_change)
             if maps.escape is not None:
-                flat = Inverse(0 * maps.gram, maps.penalty, 1 + 0 * a[:1, :, :1], 1 / basis.stiffness[None, :, None])
+                flat = Inverse(
+                    0 * maps.gram,
+                    maps.penalty,
+                    1 + 0 * a[:1, :, :1],
+                    1 / basis.stiffness[None, :, None],
+                )
                 change -= logdet_change(flat)[0]
             leaking = (self._stiffness() > 0).astype(a.dtype).sum()
-            penalised = len(maps.gram) - (basis.stiffness == 0).astype(a.dtype).sum() - basis.undetermined
+            penalised = (
+                len(maps.gram) - (basis.stiffness == 0).astype(a.dtype).sum() - basis.undetermined
+            )
             rescaling = leaking * jnp.log(self.divisor(a, self.dimensions <= 0))
             return change - penalised * jnp.log(a) + rescaling
 
@@ -212,7 +236,9 @@ class Residuals(NamedTuple):
         bound = squares / squares.sum(0, keepdims=True)
         diagonal = jnp.where(missed, 0, jnp.where(swamped, jnp.maximum(diagonal, bound), diagonal))
         # A row that an unpenalised direction fits alone has no held-out prediction.
-        stranded = matmul(self.leverages, (self._stiffness()[0] > 0).astype(total.dtype)) <= rounding
+        stranded = (
+            matmul(self.leverages, (self._stiffness()[0] > 0).astype(total.dtype)) <= rounding
+        )
         outside = jnp.where(missed, jnp.where(stranded, jnp.nan, 0), self.outside)
         return self._replace(outside=outside, outside_diagonal=diagonal)
 
@@ -225,23 +251,27 @@ class Residuals(NamedTuple):
 
         def sharp_residuals(a: Array, self: Residuals) -> Array:
             leaked = self._relative_leaks(a) * self.along[None]
-            inside = einsum("nk,lkq->lnq", self.design.maps().write, leaked)
+            inside = apply(self.design.maps().write, leaked)
             return self.outside[None] + gain(a, self)[0] * inside
 
         def smooth_residuals(a: Array, self: Residuals) -> Array:
             return self._smooth_residuals(a) / gain(a, self)[1]
 
         def sharp_diagonal(a: Array, self: Residuals) -> Array:
-            inside = einsum("nk,lkq->lnq", self.leverages, self._relative_leaks(a))
+            inside = apply(self.leverages, self._relative_leaks(a))
             return self.outside_diagonal[None] + gain(a, self)[0] * inside
 
         def smooth_diagonal(a: Array, self: Residuals) -> Array:
             design, maps = self.design, self.design.maps()
             inverse = design.inverse(maps, a)
             if maps.escape is not None:
-                diagonal = a * _for_each_penalty(inverse, lambda R: diagonal_of(R, maps.escape, maps.read))
+                diagonal = a * _for_each_penalty(
+                    inverse, lambda R: diagonal_of(R, maps.escape, maps.read)
+                )
             else:
-                diagonal = 1 - _for_each_penalty(inverse, lambda R: diagonal_of(R, maps.write, maps.read))
+                diagonal = 1 - _for_each_penalty(
+                    inverse, lambda R: diagonal_of(R, maps.write, maps.read)
+                )
                 diagonal -= design.shares()[None, :, None]
             return diagonal / gain(a, self)[1]
 

@@ -44,7 +44,9 @@ def set_fields(instance: T, **values: Any) -> T:
     return instance
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(hidden_field, static_field, label_field))
+@dataclass_transform(
+    frozen_default=True, field_specifiers=(hidden_field, static_field, label_field)
+)
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree, printed by `summary` unless it says how.
 
@@ -66,7 +68,9 @@ def pytree(cls: type[T]) -> type[T]:
         return keyed, tuple(getattr(x, name) for name in static)
 
     def rebuild(structure: Any, values: Any) -> T:
-        return set_fields(object.__new__(made), **dict(zip(static + leaves, (*structure, *values), strict=True)))
+        return set_fields(
+            object.__new__(made), **dict(zip(static + leaves, (*structure, *values), strict=True))
+        )
 
     jax.tree_util.register_pytree_with_keys(made, flatten, rebuild)
     return made

@@ -8,7 +8,8 @@ from jax import Array, lax
 from jaxridge import _linalg
 from jaxridge._autodiff import derivative_only, graft, not_negative
 from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
-from jaxridge._linalg import einsum, epsilon, fall_back, gram, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._linalg import einsum, epsilon, fall_back, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._products import cross_products
 
 
 class Root(NamedTuple):
@@ -94,11 +95,12 @@ def triangulate(x: Array, y: Array, quick: bool = True) -> tuple[Array, Array, A
 
     if not quick or len(x) < 2 * p or not worth_a_gram_matrix(*x.shape):
         return by_reflections()
-    factor = cholesky(gram(x))
+    data, moment = cross_products(lambda rows: rows, (x, y))
+    factor = cholesky(data)
 
     def by_gram_matrix() -> tuple[Array, Array, Array]:
-        along = matmul(factor.inverse.T, matmul(x.T, y))
-        return factor.root, along, ((y - matmul(x, matmul(factor.inverse, along))) ** 2).sum(0)
+        coef = factor.solve(moment)
+        return factor.root, matmul(factor.root, coef), ((y - matmul(x, coef)) ** 2).sum(0)
 
     return fall_back(factor.condition > condition_limit(x), by_reflections, by_gram_matrix)
 
@@ -117,7 +119,7 @@ def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
     factor = cholesky(cov)
 
     def by_cholesky() -> tuple[Array, Array, Array]:
-        along = matmul(factor.inverse.T, cross)
+        along = _linalg.divide_upper(factor.root, cross.T).T
         margin = 16 * eps * (p + factor.condition)
         return factor.root, along, ((along**2).sum(0) <= var * (1 + margin)).all()
 
@@ -129,7 +131,9 @@ def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
         valid = (values[0] >= -8 * rounding) & (explained <= var * (1 + 16 * rounding)).all()
         kept = (values > rounding)[:, None]
         root = jnp.sqrt(values)[:, None]
-        x = jnp.where(kept, root * vectors.T * scale[None], 0) * (jnp.diagonal(cov) != 0)[None].astype(cov.dtype)
+        x = jnp.where(kept, root * vectors.T * scale[None], 0) * (jnp.diagonal(cov) != 0)[
+            None
+        ].astype(cov.dtype)
         return x, jnp.where(kept, along / root, 0), valid
 
     x, y, valid = fall_back(factor.condition * eps > 1e-4, by_eigenvalues, by_cholesky)

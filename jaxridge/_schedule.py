@@ -1,17 +1,22 @@
 """Cut the draws into chunks that fit in memory, and run them in order with a progress bar."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.sharding import Mesh
+from threadpoolctl import ThreadpoolController
 
 from jaxridge._checks import require_count
 from jaxridge._chunks import even_size
 from jaxridge._devices import device_memory, on_cpu, thread_count
+from jaxridge._host import aligned_empty
 from jaxridge._plan import Plan
 
 T = TypeVar("T")
@@ -19,7 +24,7 @@ T = TypeVar("T")
 # On a CPU: a batch stays in cache, and a chunk is short enough for Ctrl-C and small enough that
 # the allocator reuses its arrays.
 _CPU_BATCH_NUMBERS = 2**16
-_CPU_CHUNK_NUMBERS = 2**21
+_CPU_CHUNK_NUMBERS = 2**19
 _CPU_CHUNK_NANOSECONDS = 2e8
 # cuSOLVER's batched eigh fails near 32,000 matrices.
 _LARGEST_BATCH = 8192
@@ -49,7 +54,14 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    draws: int, plan: Plan, stored: int, lams: int, dtype: np.dtype, batch_size: int | None, mesh: Mesh | None, eager: bool
+    draws: int,
+    plan: Plan,
+    stored: int,
+    lams: int,
+    dtype: np.dtype,
+    batch_size: int | None,
+    mesh: Mesh | None,
+    eager: bool,
 ) -> Schedule:
     """`stored` counts the numbers that one draw's data and results hold while its chunk runs."""
     devices, threads = 1 if mesh is None else mesh.size, thread_count(mesh) if eager else 1
@@ -60,9 +72,18 @@ def make_schedule(
         most = min(_CPU_CHUNK_NUMBERS // stored, int(_CPU_CHUNK_NANOSECONDS / cost))
     else:
         batch = most = min(working_numbers(dtype) // (plan.numbers() + stored), _LARGEST_BATCH)
-    batch = even_size(share, batch if batch_size is None else require_count("batch_size", batch_size))
+    batch = even_size(
+        share, batch if batch_size is None else require_count("batch_size", batch_size)
+    )
     batches = even_size(-(-share // batch), most // batch)
     return Schedule(batch, batch * batches * devices, threads)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is found)
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 def run_chunks(
@@ -81,10 +102,23 @@ def run_chunks(
     starts, pending = iter(range(0, draws, schedule.chunk)), deque[tuple[int, Future[T]]]()
     pool = ThreadPoolExecutor(schedule.threads)
     hidden = jax.process_index() > 0 or (None if progress is None else not progress)
+    # LAPACK's own threads would fight ours for the cores, at up to three times the cost.
+    alone = _blas().limit(limits=1 if schedule.threads > 1 and draws > schedule.chunk else None)
     try:
-        with tqdm(total=draws, unit="draw", unit_scale=True, disable=hidden, delay=0 if progress else 1) as bar:
+        with (
+            alone,
+            tqdm(
+                total=draws,
+                unit="draw",
+                unit_scale=True,
+                disable=hidden,
+                delay=0 if progress else 1,
+            ) as bar,
+        ):
             while True:
-                while len(pending) <= schedule.threads and (start := next(starts, None)) is not None:
+                while (
+                    len(pending) <= schedule.threads and (start := next(starts, None)) is not None
+                ):
                     pending.append((start, pool.submit(in_thread, start)))
                     if schedule.threads == 1:
                         break  # the consumer's calls on a mesh must not interleave with the next chunk's
@@ -96,3 +130,27 @@ def run_chunks(
                 yield start, count, result
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _write(whole: Array, part: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
+
+def join_chunks(chunks: Iterable[tuple[int, int, T]], draws: int) -> T:
+    """Write what `run_chunks` yields into one result, so that no second copy is ever held."""
+    wholes: list[Any] = []
+    for start, count, chunk in chunks:
+        parts, structure = jax.tree.flatten(chunk)
+        if count == draws == len(parts[0]):
+            return chunk
+        wholes = wholes or [
+            (aligned_empty if on_cpu() else jnp.empty)((draws, *x.shape[1:]), x.dtype)
+            for x in parts
+        ]
+        for i, part in enumerate(parts):
+            if on_cpu():
+                wholes[i][start : start + count] = np.asarray(part)[:count]
+            else:
+                wholes[i] = _write(wholes[i], part[:count], np.int32(start))
+    return structure.unflatten(jax.device_put(wholes, may_alias=True))

@@ -15,7 +15,16 @@ from jaxridge._scores import NOTHING_LEFT, Score, gcv_score, loo_score
 _WORK_FOR_SEVERAL_WIDTHS = 1e9
 
 
-def loo_grid(X: Any, y: Any, lams: Any, *, ps: Any, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def loo_grid(
+    X: Any,
+    y: Any,
+    lams: Any,
+    *,
+    ps: Any,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> Array:
     """`loo` of the first p columns of `X`, `(n, P)`: `(len(ps), len(lams)) + y.shape[1:]`.
 
     >>> ridge.loo_grid(X, y, [0.01, 1.0], ps=[1, 3, 5]).shape
@@ -24,7 +33,16 @@ def loo_grid(X: Any, y: Any, lams: Any, *, ps: Any, intercept: str = FIT, weight
     return _evaluate(loo_score, X, y, lams, ps, intercept, weights, tikhonov)
 
 
-def gcv_grid(X: Any, y: Any, lams: Any, *, ps: Any, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Array:
+def gcv_grid(
+    X: Any,
+    y: Any,
+    lams: Any,
+    *,
+    ps: Any,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
+) -> Array:
     """`gcv` of the first p columns of `X`, `(n, P)`: `(len(ps), len(lams)) + y.shape[1:]`.
 
     >>> ridge.gcv_grid(X, y, [0.01, 1.0], ps=[1, 3, 5]).shape
@@ -33,13 +51,17 @@ def gcv_grid(X: Any, y: Any, lams: Any, *, ps: Any, intercept: str = FIT, weight
     return _evaluate(gcv_score, X, y, lams, ps, intercept, weights, tikhonov)
 
 
-def _evaluate(score: Score, X: Any, y: Any, lams: Any, ps: Any, intercept: str, weights: Any, tikhonov: Any) -> Array:
+def _evaluate(
+    score: Score, X: Any, y: Any, lams: Any, ps: Any, intercept: str, weights: Any, tikhonov: Any
+) -> Array:
     if isinstance(X, Design):
         raise ValueError("X is factored, but each p needs factors of its own: pass the array")
     problem, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     lams = read_lam(lams, targets.values.dtype)
     require_axes("lams", lams.shape, "number of λ,")
-    return _score_grid(X=problem, y=targets, lam=lams, score=score, ps=read_ps(ps, problem.shape[1]))
+    return _score_grid(
+        X=problem, y=targets, lam=lams, score=score, ps=read_ps(ps, problem.shape[1])
+    )
 
 
 @checked("score", "ps", undefined=NOTHING_LEFT)

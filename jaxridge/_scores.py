@@ -13,10 +13,11 @@ from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
 from jaxridge._design import Design, factored, read_regression
+from jaxridge._fit import coefficients
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._products import apply
 from jaxridge._residuals import Residuals
-from jaxridge._fit import coefficients
 
 NOTHING_LEFT = (
     "the score does not exist: the intercept and the unpenalised columns fit a row exactly, "
@@ -28,7 +29,14 @@ Score = Callable[[Design, Table, Array], Array]
 
 
 def loo(
-    X: Any, y: Any, lam: Any, *, per_target: bool = False, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    per_target: bool = False,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
 ) -> Array:
     """The exact leave-one-out mean squared error: `lam.shape + y.shape[1:]`.
 
@@ -42,7 +50,14 @@ def loo(
 
 
 def loo_predict(
-    X: Any, y: Any, lam: Any, *, per_target: bool = False, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    per_target: bool = False,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
 ) -> Array:
     """Each row's prediction by the fit without that row: `lam.shape + y.shape`.
 
@@ -53,7 +68,14 @@ def loo_predict(
 
 
 def gcv(
-    X: Any, y: Any, lam: Any, *, per_target: bool = False, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    per_target: bool = False,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
 ) -> Array:
     """Generalised cross-validation, (RSS/n) / (1 − tr H/n)²: `lam.shape + y.shape[1:]`.
 
@@ -67,7 +89,14 @@ def gcv(
 
 
 def reml(
-    X: Any, y: Any, lam: Any, *, per_target: bool = False, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    per_target: bool = False,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
 ) -> Array:
     """The negative log restricted likelihood: `lam.shape + y.shape[1:]`.
 
@@ -81,7 +110,14 @@ def reml(
 
 
 def reml_noise_var(
-    X: Any, y: Any, lam: Any, *, per_target: bool = False, intercept: str = FIT, weights: Any = None, tikhonov: Any = None
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    per_target: bool = False,
+    intercept: str = FIT,
+    weights: Any = None,
+    tikhonov: Any = None,
 ) -> Array:
     """The noise variance that maximises the restricted likelihood: `lam.shape + y.shape[1:]`.
 
@@ -93,7 +129,14 @@ def reml_noise_var(
 
 
 def _evaluate(
-    score: Score, X: Any, y: Any, lam: Any, per_target: bool, intercept: str, weights: Any, tikhonov: Any
+    score: Score,
+    X: Any,
+    y: Any,
+    lam: Any,
+    per_target: bool,
+    intercept: str,
+    weights: Any,
+    tikhonov: Any,
 ) -> Array:
     source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     lam = read_lam(lam, targets.values.dtype, targets.values.shape[1:] if per_target else None)
@@ -118,8 +161,10 @@ def _dropped_intercept(design: Design, y: Array, centre_y: Array, a: Array) -> t
     inverse, mean_x = design.inverse(maps, a), matmul(design.centre.sum(0), maps.right)
     x = inverse.solve(matmul(maps.read.T, y))
     offset = centre_y.sum(0)[None, None] - einsum("k,lkq->lq", mean_x, x)[:, None]
-    pull = inverse.solve(jnp.broadcast_to(mean_x[:, None], (len(mean_x), a.shape[2])), transposed=True)
-    return offset, design.shares()[None, :, None] - einsum("nk,lkq->lnq", maps.read, pull)
+    pull = inverse.solve(
+        jnp.broadcast_to(mean_x[:, None], (len(mean_x), a.shape[2])), transposed=True
+    )
+    return offset, design.shares()[None, :, None] - apply(maps.read, pull)
 
 
 def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]) -> Array:
@@ -166,7 +211,9 @@ def _contrasts(design: Design, y: Table, lam: Array) -> tuple[Residuals, Array, 
 
 def _reml_noise_var(design: Design, y: Table, lam: Array) -> Array:
     residuals, a, dimensions = _contrasts(design, y, lam)
-    return (residuals.objective(a) * residuals.divisor(a, residuals.dimensions <= 0) / dimensions)[:, 0]
+    return (residuals.objective(a) * residuals.divisor(a, residuals.dimensions <= 0) / dimensions)[
+        :, 0
+    ]
 
 
 def _reml_score(design: Design, y: Table, lam: Array) -> Array:

@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from jaxridge._cells import Found
 from jaxridge._checks import Shape, is_traced
 from jaxridge._devices import collect, stage
-from jaxridge._grid import all_fields, join_chunks
+from jaxridge._grid import all_fields
 from jaxridge._grid_results import Best, best_cells, to_dataset
 from jaxridge._results import hidden_field, pytree, static_field
-from jaxridge._schedule import require_room
+from jaxridge._schedule import join_chunks, require_room
 from jaxridge._sweep import Sweep, read_sweep
 from jaxridge._tally import BINS, Tally, add_draws, empty_tally, merge_tallies
 
@@ -55,10 +55,14 @@ class Summary:
         """
         for name in ("n", "ps", "dims"):
             if getattr(self, name) != getattr(other, name):
-                raise ValueError(f"summaries differ in {name}: {getattr(self, name)} and {getattr(other, name)}")
+                raise ValueError(
+                    f"summaries differ in {name}: {getattr(self, name)} and {getattr(other, name)}"
+                )
         if self.test.histogram.shape != other.test.histogram.shape:
             shapes = self.test.histogram.shape, other.test.histogram.shape
-            raise ValueError(f"summaries differ in their lams, targets or quantiles: {shapes[0]} and {shapes[1]}")
+            raise ValueError(
+                f"summaries differ in their lams, targets or quantiles: {shapes[0]} and {shapes[1]}"
+            )
         parts = [(x.best, x.draws, x.runs) for x in (self, other)]
         best, draws, runs = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
         if not is_traced((self, other)):
@@ -78,7 +82,9 @@ class Summary:
         ('quantile', 'p', 'lam')
         """
         quantiles = np.ravel(quantiles) if self.test.histogram.size else None
-        variables: dict[str, Any] = {f"best_{name}": (("draw",), x) for name, x in vars(self.best).items()}
+        variables: dict[str, Any] = {
+            f"best_{name}": (("draw",), x) for name, x in vars(self.best).items()
+        }
         for name, tally in (("train", self.train), ("test", self.test)):
             variables |= {f"{name}_{x}": (self.dims, getattr(tally, x)) for x in ("mean", "stderr")}
             if quantiles is not None:
@@ -112,10 +118,14 @@ def sweep_summary(
     >>> summary.test.median.shape, summary.best.p.shape
     ((2, 1), (50,))
     """
-    job = read_sweep(key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh)
+    job = read_sweep(
+        key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh
+    )
     grid, total = job.grid, len(job.grid.draws)
     size = math.prod(grid.cell_shape) * (8 * BINS * quantiles + 128) + 24 * total
-    require_room("The summary", size, "Use a coarser grid, quantiles=False, or fewer draws in each run.")
+    require_room(
+        "The summary", size, "Use a coarser grid, quantiles=False, or fewer draws in each run."
+    )
     lams, ps, chunk = jnp.asarray(grid.shared["lams"]), grid.job.plan.ps, grid.schedule.chunk
     devices = 1 if grid.mesh is None else grid.mesh.size
     start = stage(_start, grid.mesh, bool(quantiles), grid.eager)
@@ -136,15 +146,21 @@ def sweep_summary(
         tallies = collect(tallies, grid.mesh)
     else:
         find = job.find()
-        tallies, best = job.scan(lambda tallies, first: step(tallies, find(first), total - first), tallies)
+        tallies, best = job.scan(
+            lambda tallies, first: step(tallies, find(first), total - first), tallies
+        )
     numbers = jnp.arange(grid.draws.start, grid.draws.stop, grid.draws.step, dtype=jnp.int32)
     runs = jax.random.key_data(job.sampler.key)[None], jnp.array([total], jnp.int32)
-    return Summary(*_join_devices(tallies), best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims)
+    return Summary(
+        *_join_devices(tallies), best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims
+    )
 
 
 def _pilot(job: Sweep) -> tuple[Array, Array]:
     grid = job.grid._replace(draws=_PILOT)
-    pilot = Sweep(grid, job.sampler._replace(key=jax.random.key(0, impl=jax.random.key_impl(job.sampler.key))))
+    pilot = Sweep(
+        grid, job.sampler._replace(key=jax.random.key(0, impl=jax.random.key_impl(job.sampler.key)))
+    )
     if not grid.eager:
         find = pilot.find()
         errors = pilot.scan(lambda _, start: (None, grid.fields(find(start))))[1]
@@ -158,10 +174,18 @@ def _start(_: Array, pilots: tuple[Array, Array], quantiles: bool) -> Any:
     return jax.tree.map(lambda x: x[None], [empty_tally(values, quantiles) for values in pilots])
 
 
-def _add(tallies: Any, own: tuple[Found, Array], shared: tuple[Array, Array], static: tuple[tuple[int, ...], Shape]) -> Any:
+def _add(
+    tallies: Any,
+    own: tuple[Found, Array],
+    shared: tuple[Array, Array],
+    static: tuple[tuple[int, ...], Shape],
+) -> Any:
     (found, places), (lams, count), (ps, targets) = own, shared, static
     errors, tallies = all_fields(found, targets), jax.tree.map(lambda x: x[0], tallies)
-    tallies = [add_draws(tally, values, places < count) for tally, values in zip(tallies, (errors.train, errors.test), strict=True)]
+    tallies = [
+        add_draws(tally, values, places < count)
+        for tally, values in zip(tallies, (errors.train, errors.test), strict=True)
+    ]
     return jax.tree.map(lambda x: x[None], tallies), best_cells(errors.test, ps, lams)
 
 

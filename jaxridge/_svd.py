@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxridge import _linalg
 from jaxridge._cholesky import condition_limit, worth_a_gram_matrix
-from jaxridge._linalg import epsilon, fall_back, gram, matmul
+from jaxridge._linalg import epsilon, fall_back, matmul
+from jaxridge._products import gram, outer
 
 # Up to this size LAPACK's default SVD is already the QR iteration.
 _SMALL = 25
@@ -34,19 +35,29 @@ def decompose(Z: Array, norms: Array | None = None) -> Svd:
     wide = Z.shape[1] > Z.shape[0]
     if norms is not None or not worth_a_gram_matrix(*Z.shape):
         return _by_reflections(Z, norms)
-    squares, vectors = _linalg.eigh(matmul(Z, Z.T) if wide else gram(Z))
+    product = outer(Z) if wide else gram(Z)
+    # Dead columns, or rows, are common. A negative diagonal keeps them apart in the spectrum.
+    dead, aside = jnp.diagonal(product) == 0, jnp.diagonal(product).max()
+    squares, vectors = _linalg.eigh(product - jnp.diag(jnp.where(dead, aside, 0)))
     squares, vectors = squares[::-1], vectors[:, ::-1]
-    condition = squares[0] / squares[-1]
+    alive = squares > -aside / 2
+    smallest = jnp.where(alive, squares, jnp.inf).min()
+    condition = squares[0] / smallest
 
     def by_gram_matrix() -> Svd:
-        values = jnp.sqrt(squares)
+        values = jnp.sqrt(jnp.where(alive, squares, 0))
         rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
-        if wide:
-            return Svd(vectors, values, matmul(Z.T, vectors / values[None]), rounding)
-        return Svd(matmul(Z, vectors / values[None]), values, vectors, rounding)
+        other = matmul(Z.T if wide else Z, jnp.where(alive[None], vectors / values[None], 0))
+        return (
+            Svd(vectors, values, other, rounding) if wide else Svd(other, values, vectors, rounding)
+        )
 
-    accurate = (squares[-1] > jnp.finfo(Z.dtype).tiny ** 0.75) & (condition < condition_limit(Z))
-    return fall_back(~accurate, lambda: _by_reflections(Z, None), by_gram_matrix)
+    in_range = (smallest > jnp.finfo(Z.dtype).tiny ** 0.75) & jnp.isfinite(aside)
+    return fall_back(
+        ~(in_range & (condition < condition_limit(Z))),
+        lambda: _by_reflections(Z, None),
+        by_gram_matrix,
+    )
 
 
 def column_norms(Z: Array) -> Array:

@@ -28,7 +28,9 @@ class Sweep(NamedTuple):
     def numbers(self, start: Any) -> Any:
         """The draws of the chunk at `start`. The last chunk repeats the final draw."""
         draws, xp = self.grid.draws, jnp if is_traced(start) else np
-        places = xp.minimum(xp.arange(self.grid.schedule.chunk, dtype=np.int32), len(draws) - 1 - start)
+        places = xp.minimum(
+            xp.arange(self.grid.schedule.chunk, dtype=np.int32), len(draws) - 1 - start
+        )
         return (draws.start + draws.step * (start + places)).astype(np.int32)
 
     def inputs(self) -> Callable[[Any], Inputs]:
@@ -43,7 +45,9 @@ class Sweep(NamedTuple):
         inputs, cells = self.inputs(), stage(find_cells, self.grid.mesh, self.grid.job, False)
         return lambda start: cells(inputs(start), self.grid.shared)
 
-    def scan(self, step: Callable[[Any, Array], tuple[Any, Any]], carry: Any = None) -> tuple[Any, Any]:
+    def scan(
+        self, step: Callable[[Any, Array], tuple[Any, Any]], carry: Any = None
+    ) -> tuple[Any, Any]:
         """Run `step(carry, start)` over the chunks under a trace, and join what it gives per draw."""
         draws = len(self.grid.draws)
         starts = jnp.arange(0, draws, self.grid.schedule.chunk, dtype=jnp.int32)
@@ -74,10 +78,27 @@ def read_sweep(
     X, mean = own["X"].values, own["mean"].values
     shared = dict(weights=read_weights(weights, X.shape[1:], X.dtype))
     if "test" not in own:
-        require_moments("test", test, X.shape[2], mean.shape[2:], f"X has shape {X.shape[1:]} and mean {mean.shape[1:]}")
+        require_moments(
+            "test",
+            test,
+            X.shape[2],
+            mean.shape[2:],
+            f"X has shape {X.shape[1:]} and mean {mean.shape[1:]}",
+        )
         shared["test"] = test.astype(X.dtype)
     eager = runs_eagerly((sources, shared, lams, tikhonov))
-    grid = read_grid(own, shared, lams, ps, intercept, tikhonov, draws, batch_size, choose_mesh(mesh, eager), eager)
+    grid = read_grid(
+        own,
+        shared,
+        lams,
+        ps,
+        intercept,
+        tikhonov,
+        draws,
+        batch_size,
+        choose_mesh(mesh, eager),
+        eager,
+    )
     return Sweep(grid, sampler)
 
 
@@ -108,7 +129,9 @@ def sweep(
     >>> ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).test.shape
     (4, 2, 2)
     """
-    job = read_sweep(key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh)
+    job = read_sweep(
+        key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh
+    )
     grid = job.grid
     grid.require_room(
         "Use sweep_summary for a summary over draws (means, quantiles, the best cells), "
@@ -144,7 +167,9 @@ def sweep_chunks(
     >>> [i for chunk in chunks for i in chunk.draws]
     [0, 1, 2, 3]
     """
-    job = read_sweep(key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh, True)
+    job = read_sweep(
+        key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh, True
+    )
     grid = job.grid
     if not grid.eager:
         raise ValueError("sweep_chunks runs eagerly only; under jit, vmap or grad use sweep")

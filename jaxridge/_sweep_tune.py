@@ -13,9 +13,8 @@ from jaxridge._checks import poison, require_values, values_are_good
 from jaxridge._design import Design
 from jaxridge._devices import collect, stage
 from jaxridge._errors import exact_errors
-from jaxridge._grid import join_chunks
 from jaxridge._nested import for_each_size
-from jaxridge._schedule import require_room, run_chunks
+from jaxridge._schedule import join_chunks, require_room, run_chunks
 from jaxridge._sweep import read_sweep
 from jaxridge._tune import Tuned, tune
 
@@ -48,11 +47,20 @@ def sweep_tune(
     (4, 2)
     """
     stand_in = np.ones(_LIKE_A_GRID_OF, np.float32)
-    job = read_sweep(key, model, n, ps, stand_in, draws, test, batch_size, intercept, weights, tikhonov, mesh)
+    job = read_sweep(
+        key, model, n, ps, stand_in, draws, test, batch_size, intercept, weights, tikhonov, mesh
+    )
     grid, inputs = job.grid, job.inputs()
     shape = len(grid.draws), len(grid.job.plan.ps)
-    require_room(f"The result, of shape {shape},", 22 * shape[0] * shape[1], "Pass fewer draws at a time.")
-    search = stage(_tune_draws, grid.mesh, (grid.job, bounds and tuple(map(float, bounds)), optimizer), grid.eager)
+    require_room(
+        f"The result, of shape {shape},", 22 * shape[0] * shape[1], "Pass fewer draws at a time."
+    )
+    search = stage(
+        _tune_draws,
+        grid.mesh,
+        (grid.job, bounds and tuple(map(float, bounds)), optimizer),
+        grid.eager,
+    )
     if not grid.eager:
         return job.scan(lambda _, start: (None, search(inputs(start), grid.shared)))[1]
 
@@ -76,10 +84,14 @@ def _tune_draws(own: Inputs, shared: Inputs, static: tuple[Job, Any, Any]) -> Tu
             test = draw.test.leading(design.shape[1])
 
             def loss(lam: Array) -> Array:
-                _, bias2, variance = exact_errors(design, draw.mean, poison(lam, good).reshape(1, 1, 1), draw.noise_var, test)
+                _, bias2, variance = exact_errors(
+                    design, draw.mean, poison(lam, good).reshape(1, 1, 1), draw.noise_var, test
+                )
                 return (bias2 + variance).sum()
 
-            tuned = tune(loss, np.ones((), shared["lams"].dtype), bounds=bounds, optimizer=optimizer)
+            tuned = tune(
+                loss, np.ones((), shared["lams"].dtype), bounds=bounds, optimizer=optimizer
+            )
             return replace(tuned, loss=tuned.loss + test.noise_var.sum(), history=None)
 
         return for_each_size(search, draw.problem, job.plan.ps)

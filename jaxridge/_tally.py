@@ -19,7 +19,9 @@ _SHIFT = 19
 _FIRST = int(np.float32(_FINEST).view(np.int32)) >> _SHIFT
 _BINS_EACH_SIDE = 24 * 16
 BINS = 2 * _BINS_EACH_SIDE
-_DISTANCES = ((_FIRST + np.arange(_BINS_EACH_SIDE + 1, dtype=np.int32)) << _SHIFT).view(np.float32) - _FINEST
+_DISTANCES = ((_FIRST + np.arange(_BINS_EACH_SIDE + 1, dtype=np.int32)) << _SHIFT).view(
+    np.float32
+) - _FINEST
 _EDGES = np.clip(np.concatenate([-_DISTANCES[:0:-1], _DISTANCES]), -(2.0**31) + 256, 2.0**31 - 256)
 # Rounding the pivot to ten bits makes it the same from run to run.
 _PIVOT_MASK = -(1 << 13)
@@ -30,7 +32,9 @@ def _bits(x: Array) -> Array:
 
 
 def _bin_at(distance: Array) -> Array:
-    outward = jnp.minimum((_bits(jnp.abs(distance) + _FINEST) >> _SHIFT) - _FIRST, _BINS_EACH_SIDE - 1)
+    outward = jnp.minimum(
+        (_bits(jnp.abs(distance) + _FINEST) >> _SHIFT) - _FIRST, _BINS_EACH_SIDE - 1
+    )
     return jnp.where(distance < 0, _BINS_EACH_SIDE - 1 - outward, _BINS_EACH_SIDE + outward)
 
 
@@ -75,7 +79,11 @@ class Tally:
     def std(self) -> Array:
         """The standard deviation over draws, with n − 1; NaN for a single draw."""
         n, first, second = self._moments()
-        return _unit(self.pivot) * safe_sqrt(second - first**2) * jnp.sqrt(n / jnp.where(n > 1, n - 1, jnp.nan))
+        return (
+            _unit(self.pivot)
+            * safe_sqrt(second - first**2)
+            * jnp.sqrt(n / jnp.where(n > 1, n - 1, jnp.nan))
+        )
 
     @property
     def stderr(self) -> Array:
@@ -118,9 +126,17 @@ def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
     if histogram.size:
         bins = _bin_at((_bits(values) - _bits(tally.pivot)[None]).astype(jnp.float32))
         # Cell by cell, so that the increments stay in one stretch of the histogram at a time.
-        places = bins.reshape(len(values), -1).T + BINS * jnp.arange(tally.pivot.size, dtype=jnp.int32)[:, None]
+        places = (
+            bins.reshape(len(values), -1).T
+            + BINS * jnp.arange(tally.pivot.size, dtype=jnp.int32)[:, None]
+        )
         ones = jnp.broadcast_to(real.astype(jnp.int32)[None], places.shape)
-        histogram = histogram.ravel().at[places].add(ones, mode="promise_in_bounds", wrap_negative_indices=False).reshape(histogram.shape)
+        histogram = (
+            histogram.ravel()
+            .at[places]
+            .add(ones, mode="promise_in_bounds", wrap_negative_indices=False)
+            .reshape(histogram.shape)
+        )
     return Tally(
         tally.count + real.sum(dtype=jnp.int32),
         jnp.minimum(tally.min, values.min(0)),
@@ -138,15 +154,28 @@ def merge_tallies(first: Tally, second: Tally) -> Tally:
     ratio, shift = _unit(second.pivot) / unit, (second.pivot - first.pivot) / unit
     linear, square = second.sums.sum(0)
     n = second.count.astype(unit.dtype)
-    moved = jnp.stack([ratio * linear + n * shift, ratio**2 * square + 2 * ratio * shift * linear + n * shift**2])
+    moved = jnp.stack(
+        [ratio * linear + n * shift, ratio**2 * square + 2 * ratio * shift * linear + n * shift**2]
+    )
     histogram = first.histogram
     if histogram.size:
         offset = (_bits(second.pivot) - _bits(first.pivot)).astype(jnp.float32).reshape(-1, 1)
         bins = _bin_at((_EDGES[None, 1:] / 2 + _EDGES[None, :-1] / 2) + offset)
         cells = jnp.arange(len(offset), dtype=jnp.int32)[:, None]
-        histogram = histogram.reshape(-1, BINS).at[cells, bins].add(second.histogram.reshape(-1, BINS)).reshape(histogram.shape)
+        histogram = (
+            histogram.reshape(-1, BINS)
+            .at[cells, bins]
+            .add(second.histogram.reshape(-1, BINS))
+            .reshape(histogram.shape)
+        )
     extremes = jnp.minimum(first.min, second.min), jnp.maximum(first.max, second.max)
-    return Tally(first.count + second.count, *extremes, first.pivot, _add_exactly(first.sums, moved), histogram)
+    return Tally(
+        first.count + second.count,
+        *extremes,
+        first.pivot,
+        _add_exactly(first.sums, moved),
+        histogram,
+    )
 
 
 @jax.jit

@@ -99,16 +99,30 @@ def tune(
         return value.reshape(-1).astype(position.dtype)
 
     search = _Search(
-        objective, unravel, separate, bounds is not None, optimizer, require_count("max_steps", max_steps), epsilon(shape)
+        objective,
+        unravel,
+        separate,
+        bounds is not None,
+        optimizer,
+        require_count("max_steps", max_steps),
+        epsilon(shape),
     )
 
     def run(closure: list, start: Array, low: Array, high: Array) -> Tuned:
-        position, value, report = _differentiable(search)(closure, jnp.log(start), jnp.log(low), jnp.log(high))
-        lam = jnp.where(position == jnp.log(low), low, jnp.where(position == jnp.log(high), high, jnp.exp(position)))
+        position, value, report = _differentiable(search)(
+            closure, jnp.log(start), jnp.log(low), jnp.log(high)
+        )
+        lam = jnp.where(
+            position == jnp.log(low),
+            low,
+            jnp.where(position == jnp.log(high), high, jnp.exp(position)),
+        )
         converged, at_bound, steps, history = report
         value, converged, at_bound = (x.reshape(shape.shape) for x in (value, converged, at_bound))
         history = History(*(x.reshape(-1, *shape.shape) for x in history))
-        return Tuned(unravel(lam), value, converged > 0, at_bound > 0, steps.astype(jnp.int32), history)
+        return Tuned(
+            unravel(lam), value, converged > 0, at_bound > 0, steps.astype(jnp.int32), history
+        )
 
     result = jax.jit(run)(list(traced.consts), start, low, high)
     if not is_traced(result) and not np.isfinite(result.loss).all():
@@ -143,8 +157,12 @@ def _read_bounds(bounds: Any, init: Any, flat: Array) -> tuple[Array, Array]:
         values = xp.concatenate(leaves or [default[None]])
         if values.size not in (1, flat.size):
             shapes = [jax.tree.map(np.shape, x) for x in (bound, init)]
-            raise ValueError(f"bounds has shape {shapes[0]}, but must be scalars or like init, {shapes[1]}")
-        return xp.broadcast_to(xp.where((values == 0) | (values == np.inf), default, values), flat.shape)
+            raise ValueError(
+                f"bounds has shape {shapes[0]}, but must be scalars or like init, {shapes[1]}"
+            )
+        return xp.broadcast_to(
+            xp.where((values == 0) | (values == np.inf), default, values), flat.shape
+        )
 
     low, high = spread(bounds[0], ends[0]), spread(bounds[1], ends[1])
     if not is_traced((low, high)) and not ((low > 0) & (low <= high)).all():
@@ -192,22 +210,34 @@ class _Search(NamedTuple):
         value, pull = jax.vjp(lambda x: self.objective(x, closure), position)
         return value, pull(jnp.ones_like(value))[0]
 
-    def scan(self, closure: list, start: Array, low: Array, high: Array) -> tuple[_Valley, Array, Array]:
+    def scan(
+        self, closure: list, start: Array, low: Array, high: Array
+    ) -> tuple[_Valley, Array, Array]:
         shape = start - self.per_problem(jnp.mean, start)
         if self.bounded:
-            first, last = self.per_problem(jnp.min, low - shape), self.per_problem(jnp.max, high - shape)
+            first, last = (
+                self.per_problem(jnp.min, low - shape),
+                self.per_problem(jnp.max, high - shape),
+            )
             fraction = jnp.linspace(0, 1, _POINTS_BETWEEN_BOUNDS, dtype=start.dtype)[:, None]
             levels = first[None] * (1 - fraction) + last[None] * fraction
         else:
-            inner = jnp.asarray(_SCAN[1:-1], start.dtype)[:, None] + self.per_problem(jnp.mean, 0 * start)[None]
-            levels = jnp.concatenate([self.per_problem(jnp.min, low)[None], inner, self.per_problem(jnp.max, high)[None]])
+            inner = (
+                jnp.asarray(_SCAN[1:-1], start.dtype)[:, None]
+                + self.per_problem(jnp.mean, 0 * start)[None]
+            )
+            levels = jnp.concatenate(
+                [self.per_problem(jnp.min, low)[None], inner, self.per_problem(jnp.max, high)[None]]
+            )
 
         def at(level: Array) -> Array:
             return jnp.clip(level + shape, low, high)
 
         # With many separate problems, one point of the scan is a large job already.
         at_once = max(1, _SCANNED_AT_ONCE // levels.shape[1])
-        losses = map_chunks(jax.vmap(lambda level: self.objective(at(level), closure)), levels, at_once)
+        losses = map_chunks(
+            jax.vmap(lambda level: self.objective(at(level), closure)), levels, at_once
+        )
         usable = jnp.where(jnp.isfinite(losses), losses, jnp.inf)
 
         # A parabola through each dip ranks the valleys better than their sampled points do.
@@ -218,7 +248,14 @@ class _Search(NamedTuple):
         dip = (slopes[:-1] <= 0) & (slopes[1:] >= 0) & (bend > 0) & jnp.isfinite(bend)
         shift = jnp.pad(jnp.where(dip, -slope / bend, 0), ((1, 1), (0, 0)))
         gain = jnp.where(dip, slope**2 / (2 * bend), 0)
-        gain = jnp.minimum(gain, jnp.where(dip, jnp.minimum(-slopes[:-1], slopes[1:]) * gaps[1:] + jnp.abs(usable[1:-1]) / 20, 0))
+        gain = jnp.minimum(
+            gain,
+            jnp.where(
+                dip,
+                jnp.minimum(-slopes[:-1], slopes[1:]) * gaps[1:] + jnp.abs(usable[1:-1]) / 20,
+                0,
+            ),
+        )
         index = jnp.argmin(usable - jnp.pad(gain, ((1, 1), (0, 0))), axis=0)
 
         # A loss that is flat all the way to a bound has no minimum inside.
@@ -229,17 +266,27 @@ class _Search(NamedTuple):
         if not self.separate:
             # Coupled λ may yet gain by parting, but only where the loss has a slope.
             near = usable <= (lowest + 1e-3 * jnp.abs(lowest))[None]
-            begin = jnp.where(flat[-1], jnp.argmax(near, 0), jnp.where(flat[0], last - jnp.argmax(near[::-1], 0), index))
+            begin = jnp.where(
+                flat[-1],
+                jnp.argmax(near, 0),
+                jnp.where(flat[0], last - jnp.argmax(near[::-1], 0), index),
+            )
 
         def pick(x: Array, index: Array) -> Array:
             return jnp.take_along_axis(x, jnp.clip(index, 0, len(x) - 1)[None], 0)[0]
 
         loss = pick(usable, index)
-        steepness = jnp.abs(jnp.stack([pick(bend, begin - 1), pick(slopes, begin - 1) / 8, pick(slopes, begin) / 8]))
+        steepness = jnp.abs(
+            jnp.stack([pick(bend, begin - 1), pick(slopes, begin - 1) / 8, pick(slopes, begin) / 8])
+        )
         curvature = jnp.where(jnp.isfinite(steepness), steepness, 0).max(0)
-        curvature = jnp.maximum(curvature, 100 * self.loss_epsilon * jnp.abs(loss) + jnp.finfo(loss.dtype).tiny)
+        curvature = jnp.maximum(
+            curvature, 100 * self.loss_epsilon * jnp.abs(loss) + jnp.finfo(loss.dtype).tiny
+        )
         bracket = at(pick(levels, index - 1)), at(pick(levels, index + 1))
-        valley = _Valley(at(pick(levels, index)), loss, at(pick(levels + shift, begin)), curvature, bracket)
+        valley = _Valley(
+            at(pick(levels, index)), loss, at(pick(levels + shift, begin)), curvature, bracket
+        )
         return valley, jnp.exp(levels), losses
 
     def descend(self, closure: list, valley: _Valley, low: Array, high: Array) -> _Descent:
@@ -247,7 +294,11 @@ class _Search(NamedTuple):
         hopeless = ~jnp.isfinite(valley.loss)
         optimizer = self.optimizer
         if optimizer is None:
-            optimizer = bracketed_secant(*map(self.unravel, valley.bracket)) if self.separate else cautious_lbfgs()
+            optimizer = (
+                bracketed_secant(*map(self.unravel, valley.bracket))
+                if self.separate
+                else cautious_lbfgs()
+            )
         optimizer = optax.with_extra_args_support(optimizer)
         size = jnp.abs(valley.loss) / valley.curvature
         # Line searches compare losses, so they cannot take the slope below its square root.
@@ -256,15 +307,24 @@ class _Search(NamedTuple):
         flat_enough = precision + 4 * eps * size
 
         def inward(position: Array, slope: Array) -> Array:
-            return jnp.where(((position <= low) & (slope > 0)) | ((position >= high) & (slope < 0)), 0, slope)
+            return jnp.where(
+                ((position <= low) & (slope > 0)) | ((position >= high) & (slope < 0)), 0, slope
+            )
 
         def scaled(value: Array) -> Array:
             # A problem without any finite loss must not hold up the line searches of its batch.
-            return jnp.where(hopeless, 0, jnp.nan_to_num((value - valley.loss) / valley.curvature, nan=jnp.inf)).sum()
+            return jnp.where(
+                hopeless, 0, jnp.nan_to_num((value - valley.loss) / valley.curvature, nan=jnp.inf)
+            ).sum()
 
         def value_fn(lam: Any) -> Array:
             position = ravel_pytree(lam)[0]
-            return scaled(self.objective(jnp.where(position < low, low, jnp.where(position > high, high, position)), closure))
+            return scaled(
+                self.objective(
+                    jnp.where(position < low, low, jnp.where(position > high, high, position)),
+                    closure,
+                )
+            )
 
         def step(state: _Descent) -> _Descent:
             position = state.position
@@ -282,20 +342,31 @@ class _Search(NamedTuple):
             stopped = state.stopped | arrived | stuck
             slope = self.unravel(jnp.where(stopped, 0, slope))
             change, optimizer_state = optimizer.update(
-                slope, state.optimizer_state, self.unravel(position), value=scaled(value), grad=slope, value_fn=value_fn
+                slope,
+                state.optimizer_state,
+                self.unravel(position),
+                value=scaled(value),
+                grad=slope,
+                value_fn=value_fn,
             )
-            kept = (jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step)[:, None] & ~state.stopped[None]
+            kept = (jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step)[
+                :, None
+            ] & ~state.stopped[None]
             now = jnp.exp(self.per_problem(jnp.mean, position)), value
             return _Descent(
                 state.step + 1,
-                jnp.where(stopped, position, jnp.clip(position + ravel_pytree(change)[0], low, high)),
+                jnp.where(
+                    stopped, position, jnp.clip(position + ravel_pytree(change)[0], low, high)
+                ),
                 optimizer_state,
                 (position, ravel_pytree(slope)[0]),
                 jnp.where(better, position, state.best),
                 jnp.where(better, value, state.loss),
                 jnp.where(state.stopped, state.converged, arrived & sound & (better | on_plateau)),
                 stopped,
-                tuple(jnp.where(kept, x[None], old) for x, old in zip(now, state.path, strict=True)),  # type: ignore[arg-type]
+                tuple(
+                    jnp.where(kept, x[None], old) for x, old in zip(now, state.path, strict=True)
+                ),  # type: ignore[arg-type]
             )
 
         on_plateau = self.per_problem(jnp.any, (valley.best <= low) | (valley.best >= high))
@@ -311,7 +382,9 @@ class _Search(NamedTuple):
             hopeless,
             (path, path),
         )
-        return lax.while_loop(lambda state: (state.step < self.max_steps) & ~state.stopped.all(), step, initial)
+        return lax.while_loop(
+            lambda state: (state.step < self.max_steps) & ~state.stopped.all(), step, initial
+        )
 
 
 def _differentiable(search: _Search) -> Callable[..., tuple[Array, Array, tuple]]:
@@ -333,9 +406,13 @@ def _differentiable(search: _Search) -> Callable[..., tuple[Array, Array, tuple]
         position, _, report = result = solve(*primals)
         pinned = (position <= low) | (position >= high)
 
-        def held(closure: list, _: Array, new_low: Array, new_high: Array) -> tuple[Array, Array, Array]:
+        def held(
+            closure: list, _: Array, new_low: Array, new_high: Array
+        ) -> tuple[Array, Array, Array]:
             """Position, loss and slope if only what sits on a bound moves with the inputs."""
-            at = jnp.where(position <= low, new_low, jnp.where(position >= high, new_high, position))
+            at = jnp.where(
+                position <= low, new_low, jnp.where(position >= high, new_high, position)
+            )
             return at, *search.value_and_slope(at, closure)
 
         def slope(position: Array) -> Array:
@@ -344,10 +421,14 @@ def _differentiable(search: _Search) -> Callable[..., tuple[Array, Array, tuple]
         carried, change, pushed = jvp_of_perturbed(held, primals, tangents)[1]
         pushed = jnp.where(pinned, 0, pushed)
         if search.separate:
-            moved = pushed / jnp.where(pinned, 1, jax.jvp(slope, (position,), (jnp.ones_like(position),))[1])
+            moved = pushed / jnp.where(
+                pinned, 1, jax.jvp(slope, (position,), (jnp.ones_like(position),))[1]
+            )
         else:
             identity = jnp.eye(len(position), dtype=position.dtype)
-            hessian = jnp.where(pinned[:, None] | pinned[None], identity, jax.jacfwd(slope)(position))
+            hessian = jnp.where(
+                pinned[:, None] | pinned[None], identity, jax.jacfwd(slope)(position)
+            )
             moved = jnp.linalg.solve(hessian, pushed)
         return result, (carried - moved, change, jax.tree.map(jnp.zeros_like, report))
 

@@ -25,9 +25,10 @@ from jaxridge._checks import (
     require_shape,
 )
 from jaxridge._densities import Density, Normal, Uniform
-from jaxridge._linalg import gram, matmul
+from jaxridge._linalg import matmul
 from jaxridge._moments import Moments
 from jaxridge._problem import require_targets
+from jaxridge._products import gram
 from jaxridge._results import hidden_field, pytree, set_fields
 from jaxridge._root import Root, is_covariance
 from jaxridge._sampling import covariance_root, with_noise
@@ -50,7 +51,9 @@ def _read_linear(coef: Any, noise_var: Any, **others: Any) -> dict[str, Any]:
     values = read_parameters(coef=coef, noise_var=noise_var, **others)
     shape = values["coef"].shape
     require_axes("coef", shape, "p,", "p, q")
-    require_shape("noise_var", values["noise_var"].shape, [(), shape[1:]], f"coef has shape {shape}")
+    require_shape(
+        "noise_var", values["noise_var"].shape, [(), shape[1:]], f"coef has shape {shape}"
+    )
     return values
 
 
@@ -77,7 +80,9 @@ class Linear:
     mean_x: Array = hidden_field()
     root: Array = hidden_field()  # of cov_x: a diagonal, or upper triangular
 
-    def __init__(self, coef: Any, noise_var: Any = 0.0, *, cov_x: Any = 1.0, mean_x: Any = 0.0) -> None:
+    def __init__(
+        self, coef: Any, noise_var: Any = 0.0, *, cov_x: Any = 1.0, mean_x: Any = 0.0
+    ) -> None:
         values = _read_linear(coef, noise_var, cov_x=cov_x, mean_x=mean_x)
         cov, mean, p = values.pop("cov_x"), values.pop("mean_x"), len(values["coef"])
         reason = f"coef has shape {values['coef'].shape}"
@@ -90,7 +95,9 @@ class Linear:
         """`(X, y, mean)` with n rows each."""
         own_key, noise_key = jax.random.split(key)
         z = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
-        X = self.mean_x[None] + (z * self.root[None] if self.root.ndim == 1 else matmul(z, self.root))
+        X = self.mean_x[None] + (
+            z * self.root[None] if self.root.ndim == 1 else matmul(z, self.root)
+        )
         return with_noise(noise_key, X, matmul(X, self.coef), self.noise_var)
 
     @jax.jit
@@ -179,7 +186,9 @@ class Table:
         shape = values["y"].shape
         require_axes("X", values["X"].shape, "n, p")
         require_targets("y", shape, values["X"].shape)
-        require_shape("noise_var", values["noise_var"].shape, [(), shape[1:]], f"y has shape {shape}")
+        require_shape(
+            "noise_var", values["noise_var"].shape, [(), shape[1:]], f"y has shape {shape}"
+        )
         set_fields(self, **values)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:

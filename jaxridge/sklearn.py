@@ -1,0 +1,240 @@
+"""scikit-learn estimators. They need the `sklearn` extra.
+
+They use scikit-learn's scale, `alpha = n * lam`, and return NumPy arrays. float32 data is
+computed in float32 and all other data in float64, whatever JAX's x64 flag says.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.model_selection import check_cv
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from jaxridge._checks import require_values
+from jaxridge._design import factor
+from jaxridge._fit import fit
+from jaxridge._fitted import Fit
+from jaxridge._host import aligned
+from jaxridge._kfold import fold_scorer
+from jaxridge._scores import loo
+from jaxridge._splits import FoldPlan, read_folds
+from jaxridge._tune import tune
+
+__all__ = ["Ridge", "RidgeCV"]
+
+_DTYPES = [np.float64, np.float32]
+
+
+class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    fit_intercept: bool
+
+    def _refuse(self, **supported: tuple) -> None:
+        for name, values in supported.items():
+            value = getattr(self, name)
+            if not (isinstance(value, str | bool | np.bool_ | None) and value in values):
+                raise ValueError(
+                    f"{name}={value!r} is not supported by jaxridge's {type(self).__name__}; "
+                    f"it takes {' or '.join(map(repr, values))}"
+                )
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, dict[str, Any], float]:
+        """The data, the options that go with them, and the n of alpha = nλ."""
+        self._refuse(fit_intercept=(True, False))
+        # jaxridge tests X for NaN as it works, which saves a pass.
+        X, y = validate_data(
+            self, X, y, dtype=_DTYPES, multi_output=True, y_numeric=True, ensure_all_finite=False
+        )
+        weights, total = None, float(len(X))
+        if sample_weight is not None:
+            weights = (
+                np.full(len(X), sample_weight) if np.isscalar(sample_weight) else sample_weight
+            )
+            weights = check_array(
+                weights, ensure_2d=False, dtype=X.dtype, input_name="sample_weight"
+            )
+            if weights.shape != (len(X),):
+                raise ValueError(
+                    f"sample_weight has shape {weights.shape}, but X has shape {X.shape}"
+                )
+            if (weights < 0).any() or not weights.any():
+                raise ValueError("sample_weight must not be negative, nor all zero")
+            total = float(weights.sum(dtype=np.float64))
+        options = dict(intercept="fit" if self.fit_intercept else "none", weights=weights)
+        return (
+            aligned(X),
+            aligned(check_array(y, ensure_2d=False, dtype=X.dtype, input_name="y")),
+            options,
+            total,
+        )
+
+    def _keep(self, result: Fit) -> Self:
+        coef, intercept = np.array(result.coef).T, np.array(result.intercept)
+        self.coef_ = coef[0] if coef.shape[:-1] == (1,) else coef
+        self.intercept_ = intercept[()] if self.fit_intercept else 0.0
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predictions `(m,)` or `(m, q)` for the m rows of `X`."""
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=_DTYPES, reset=False)
+        return X @ self.coef_.T + self.intercept_
+
+
+def _read_alphas(name: str, alphas: Any) -> np.ndarray:
+    alphas = np.asarray(alphas, np.float64)
+    if alphas.ndim > 1 or alphas.size == 0 or not (np.isfinite(alphas) & (alphas >= 0)).all():
+        raise ValueError(
+            f"{name} must be one or more finite numbers that are not negative, not {alphas}"
+        )
+    return alphas.ravel()
+
+
+class Ridge(_Linear):
+    """scikit-learn's `Ridge`. `alpha` is a number, or one for each target.
+
+    The solution is direct and `X` is never altered, so `copy_X`, `max_iter`, `tol` and
+    `random_state` have no effect. Iterative solvers, `positive` and sparse input are refused.
+
+    >>> from jaxridge.sklearn import Ridge
+    >>> Ridge(alpha=2.0).fit(X, y).coef_.shape
+    (5,)
+    """
+
+    def __init__(
+        self,
+        alpha: Any = 1.0,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        solver: str = "auto",
+        positive: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.copy_X = copy_X
+        self.max_iter = max_iter
+        self.tol = tol
+        self.solver = solver
+        self.positive = positive
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to `X`, `(n, p)`, and `y`, `(n,)` or `(n, q)`."""
+        self._refuse(solver=("auto", "cholesky", "svd"), positive=(False,))
+        X, y, options, total = self._read(X, y, sample_weight)
+        lam = _read_alphas("alpha", self.alpha) / total
+        if len(lam) > 1 and lam.shape != y.shape[1:]:
+            raise ValueError(
+                f"alpha has shape {lam.shape}, but y has shape {y.shape}: give one per target"
+            )
+        self.n_iter_ = 1
+        with jax.enable_x64(X.dtype == np.float64):
+            return self._keep(
+                fit(X, y, lam if len(lam) > 1 else lam[0], per_target=len(lam) > 1, **options)
+            )
+
+
+class RidgeCV(_Linear):
+    """scikit-learn's `RidgeCV`, selecting by the pooled held-out squared error.
+
+    Without `alphas` it finds the continuous optimum. `cv` is None for exact leave-one-out, or
+    anything that scikit-learn takes, and `alpha_per_target` works with either. `best_score_` is
+    minus the weighted mean squared error. `gcv_mode` has no effect. Other `scoring`,
+    `store_cv_results` and sparse input are refused.
+
+    >>> from jaxridge.sklearn import RidgeCV
+    >>> RidgeCV(alphas=[0.01, 1.0, 100.0], alpha_per_target=True, cv=4).fit(X, Y).alpha_.shape
+    (3,)
+    """
+
+    def __init__(
+        self,
+        alphas: Any = None,
+        *,
+        fit_intercept: bool = True,
+        scoring: str | None = None,
+        cv: int | Iterable | Any = None,
+        gcv_mode: str | None = None,
+        store_cv_results: bool = False,
+        alpha_per_target: bool = False,
+    ) -> None:
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.scoring = scoring
+        self.cv = cv
+        self.gcv_mode = gcv_mode
+        self.store_cv_results = store_cv_results
+        self.alpha_per_target = alpha_per_target
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Choose `alpha_` and fit. `groups` go to the splitter in `cv`."""
+        self._refuse(
+            scoring=(None, "neg_mean_squared_error"),
+            gcv_mode=(None, "auto", "svd", "eigen"),
+            store_cv_results=(False,),
+            alpha_per_target=(True, False),
+        )
+        X, y, options, total = self._read(X, y, sample_weight)
+        counted = len(X) if sample_weight is None else np.count_nonzero(options["weights"])
+        if counted < 2:
+            raise ValueError(
+                "cross-validation needs two rows of positive weight, but there is only 1 sample"
+            )
+        alphas = None if self.alphas is None else _read_alphas("alphas", self.alphas)
+        plan = None
+        if self.cv is not None:
+            plan = read_folds(
+                self.cv if type(self.cv) is int else check_cv(self.cv).split(X, y, groups), *X.shape
+            )
+        lams = None if alphas is None else (alphas / total).astype(X.dtype)
+        with jax.enable_x64(X.dtype == np.float64):
+            per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
+            choice, score, result = _select(X, y, lams, plan, **options, per_target=per_target)
+        if not np.isfinite(score).all():
+            require_values(X=X)
+            raise ValueError(
+                "no alpha has a finite score: some split has no weight to train or test on"
+            )
+        chosen = (
+            np.array(choice, np.float64) * total if alphas is None else alphas[np.asarray(choice)]
+        )
+        self.alpha_, self.best_score_ = chosen[()], -np.array(score, np.float64)[()]
+        return self._keep(result)
+
+
+@partial(jax.jit, static_argnames=("intercept", "per_target"))
+def _select(
+    X: Array,
+    y: Array,
+    lams: Array | None,
+    plan: FoldPlan | None,
+    intercept: str,
+    weights: Array | None,
+    per_target: bool,
+) -> tuple[Array, Array, Fit]:
+    """The best λ, or its place in `lams`, its score, and the fit."""
+    if plan is None:
+        design = factor(X, intercept=intercept, weights=weights)
+        score, refit = partial(loo, design, y), partial(fit, design, y)
+    else:
+        score, refit = fold_scorer(X, y, plan, intercept, weights, reused=lams is None)
+
+    def pooled(scores: Array) -> Array:
+        return scores if per_target or y.ndim == 1 else scores.mean(-1)
+
+    if lams is None:
+        start = jnp.ones(y.shape[1:] if per_target else (), X.dtype)
+        best = tune(lambda lam: pooled(score(lam, per_target=per_target)), start)
+        return best.lam, best.loss, refit(best.lam, per_target=per_target)
+    scores = jnp.nan_to_num(pooled(score(lams)), nan=jnp.inf, posinf=jnp.inf)
+    place = jnp.argmin(scores, axis=0)
+    return place, scores.min(0), refit(lams[place], per_target=per_target)
