@@ -23,13 +23,23 @@ def data(n, p, q, count=1):
 
 
 def leave_one_out():
-    row = table("Leave-one-out", "(n, p, q, λ)", "jaxridge", "first call", "scikit-learn eigen", "svd", "ratio")
+    row = table(
+        "Leave-one-out",
+        "(n, p, q, λ)",
+        "jaxridge",
+        "first call",
+        "scikit-learn eigen",
+        "svd",
+        "ratio",
+    )
     ratios = []
     for shape in SHAPES:
         X, y, alphas = data(*shape)
         models = {"ours": RidgeCV(alphas)}
         models |= {mode: linear_model.RidgeCV(alphas, gcv_mode=mode) for mode in ("eigen", "svd")}
-        first, best = race({name: lambda m=m, X=X, y=y: m.fit(X, y).coef_ for name, m in models.items()})
+        first, best = race(
+            {name: lambda m=m, X=X, y=y: m.fit(X, y).coef_ for name, m in models.items()}
+        )
         require_agreement(models["ours"].coef_, models["svd"].coef_, 1e-7, "leave-one-out")
         ratios.append(min(best["eigen"], best["svd"]) / best["ours"])
         times = best["ours"], first["ours"], best["eigen"], best["svd"]
@@ -45,13 +55,22 @@ def five_folds():
     for shape in SHAPES:
         X, y, alphas = data(*shape)
         ours = RidgeCV(alphas, cv=5, alpha_per_target=True)
-        solver = himalaya.kernel_ridge.KernelRidgeCV if shape[1] > shape[0] else himalaya.ridge.RidgeCV
+        solver = (
+            himalaya.kernel_ridge.KernelRidgeCV if shape[1] > shape[0] else himalaya.ridge.RidgeCV
+        )
         theirs = solver(alphas, fit_intercept=True, cv=5)
-        calls = {name: lambda m=m, X=X, y=y: m.fit(X, y) and None for name, m in (("ours", ours), ("theirs", theirs))}
+        calls = {
+            name: lambda m=m, X=X, y=y: m.fit(X, y) and None
+            for name, m in (("ours", ours), ("theirs", theirs))
+        }
         first, best = race(calls, budget=5)
         # himalaya keeps the same alpha on the smaller training sets too.
         require_agreement(np.median(ours.alpha_), np.median(theirs.best_alphas_), 0.2, "five folds")
-        row(shape, *map(duration, (best["ours"], first["ours"], best["theirs"])), f"{best['theirs'] / best['ours']:.0f}×")
+        row(
+            shape,
+            *map(duration, (best["ours"], first["ours"], best["theirs"])),
+            f"{best['theirs'] / best['ours']:.0f}×",
+        )
 
 
 def group_penalties():
@@ -60,13 +79,23 @@ def group_penalties():
     rng = np.random.default_rng(0)
     n, groups = 2000, np.repeat(np.arange(5), 60)
     X = rng.normal(size=(n + 20000, len(groups)))
-    y = X @ (rng.normal(size=len(groups)) * np.array([0.3, 0.1, 0.03, 0.01, 0])[groups]) + 2 * rng.normal(size=len(X))
+    y = X @ (
+        rng.normal(size=len(groups)) * np.array([0.3, 0.1, 0.03, 0.01, 0])[groups]
+    ) + 2 * rng.normal(size=len(X))
 
     def tuned(X, y):
-        best = ridge.tune(lambda lams: ridge.kfold(X, y, 1.0, tikhonov=jnp.sqrt(lams)[groups]), jnp.ones(5))
+        best = ridge.tune(
+            lambda lams: ridge.kfold(X, y, 1.0, tikhonov=jnp.sqrt(lams)[groups]), jnp.ones(5)
+        )
         return ridge.fit(X, y, 1.0, tikhonov=jnp.sqrt(best.lam)[groups])
 
-    row = table("Group penalties, n = 2000, five groups of 60", "method", "held-out error", "warm", "first call")
+    row = table(
+        "Group penalties, n = 2000, five groups of 60",
+        "method",
+        "held-out error",
+        "warm",
+        "first call",
+    )
     with jax.enable_x64(True):
         compiled = jax.jit(tuned)
         first, best = race({"ours": lambda: compiled(X[:n], y[:n])}, rounds=3)
@@ -76,17 +105,34 @@ def group_penalties():
         settings = dict(n_iter=tries, alphas=np.logspace(0, 5, 11), progress_bar=False)
         theirs = GroupRidgeCV(groups, fit_intercept=True, solver_params=settings, random_state=0)
         spent = seconds(lambda m=theirs: m.fit(X[:n], y[:n]) and None)
-        row(f"himalaya, {tries} tries", f"{np.mean((theirs.predict(X[n:]) - y[n:]) ** 2):.4f}", duration(spent), "")
+        row(
+            f"himalaya, {tries} tries",
+            f"{np.mean((theirs.predict(X[n:]) - y[n:]) ** 2):.4f}",
+            duration(spent),
+            "",
+        )
 
 
 def single_fit():
     row = table("Ridge.fit", "(n, p, q)", "jaxridge", "first call", "scikit-learn", "ratio")
-    for shape in [(20000, 500, 1), (200000, 50, 1), (5000, 2000, 1), (5000, 500, 500), (1000, 5000, 1)]:
+    for shape in [
+        (20000, 500, 1),
+        (200000, 50, 1),
+        (5000, 2000, 1),
+        (5000, 500, 500),
+        (1000, 5000, 1),
+    ]:
         X, y, _ = data(*shape)
         models = {"ours": Ridge(), "theirs": linear_model.Ridge()}
-        first, best = race({name: lambda m=m, X=X, y=y: m.fit(X, y).coef_ for name, m in models.items()})
+        first, best = race(
+            {name: lambda m=m, X=X, y=y: m.fit(X, y).coef_ for name, m in models.items()}
+        )
         require_agreement(models["ours"].coef_, models["theirs"].coef_, 1e-7, "fit")
-        row(shape, *map(duration, (best["ours"], first["ours"], best["theirs"])), f"{best['theirs'] / best['ours']:.1f}×")
+        row(
+            shape,
+            *map(duration, (best["ours"], first["ours"], best["theirs"])),
+            f"{best['theirs'] / best['ours']:.1f}×",
+        )
 
 
 if __name__ == "__main__":

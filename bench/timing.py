@@ -48,12 +48,16 @@ def require_agreement(ours, theirs, tolerance, what):
 
 def peak_memory():
     """This process's peak resident memory in MiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
 
 
 def in_fresh_process(script, *arguments):
     """The numbers on the last line that a script prints."""
-    output = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, check=True)
+    output = subprocess.run(
+        [sys.executable, script, *arguments], capture_output=True, text=True, check=True
+    )
     return [float(word) for word in output.stdout.splitlines()[-1].split()]
 
 

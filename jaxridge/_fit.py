@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxridge import _direct
+from jaxridge._autodiff import graft
 from jaxridge._centring import Table, centred
 from jaxridge._checks import checked
 from jaxridge._cholesky import worth_a_gram_matrix
@@ -42,7 +43,18 @@ def fit(
 def coefficients(design: Design, y: Array, a: Array) -> Array:
     """`(L, p, q)` for centred y."""
     maps = design.maps()
-    return apply(maps.right, design.inverse(maps, a).solve(matmul(maps.read.T, y)))
+    inverse = design.inverse(maps, a)
+    x = inverse.solve(matmul(maps.read.T, y))
+    coef = apply(maps.right, x)
+    if design.problem.dual or worth_a_gram_matrix(*design.shape):
+        return coef
+    # On small designs a step of refinement is free, and an intercept may need its last digit.
+    descent = apply(maps.read.T, y[None] - apply(design.rows, coef))
+    step = (
+        inverse.diagonal * descent
+        - a * (design.basis.stiffness[None, :, None] * inverse.diagonal) * x
+    )
+    return graft(coef + apply(maps.right, step), coef)
 
 
 def fit_flat(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, Array, Array]:

@@ -73,7 +73,7 @@ svd_by_qr_iteration = _solver(
     )
 )
 qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
-qr_triangle = _solver(partial(jnp.linalg.qr, mode="r"))
+qr_triangle = _solver(lambda A: jnp.triu(jnp.linalg.qr(A, mode="raw")[0].T[: min(A.shape)]))
 qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
 divide_upper = _solver(_divide_upper)  # (U, B) -> B U⁻¹
 cholesky = _solver(_cholesky)  # A = UᵀU -> U

@@ -148,9 +148,10 @@ def flat_grid(lam: Array, per_target: bool = False) -> tuple[Array, Shape]:
 
 
 def read_ps(ps: Any, columns: int) -> tuple[int, ...]:
+    ps = ps if hasattr(ps, "shape") or not np.iterable(ps) else list(ps)
     if is_traced(ps):
         raise ValueError("ps must be concrete, since they fix shapes: close over them under jit")
-    sizes = np.asarray(ps if hasattr(ps, "shape") or not np.iterable(ps) else list(ps))
+    sizes = np.asarray(ps)
     require_axes("ps", sizes.shape, "number of p,")
     if sizes.dtype.kind not in "iu":
         raise ValueError(f"ps must be integers, not {sizes.dtype}")

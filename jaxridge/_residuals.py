@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import blend, graft, not_negative
 from jaxridge._design import Design
-from jaxridge._inverse import Inverse, diagonal_of, logdet_change, trace, trace_of_sandwich
+from jaxridge._inverse import Inverse, logdet_change, trace, trace_of_sandwich
 from jaxridge._linalg import matmul, weigh
 from jaxridge._products import apply
 
@@ -47,7 +47,7 @@ def _sum_over_directions(filters: Array, values: Array) -> Array:
     return (filters * values[None]).sum(1, keepdims=True)
 
 
-def _for_each_penalty(inverse: Inverse, fn: Callable[[Inverse], Array]) -> Array:
+def for_each_penalty(inverse: Inverse, fn: Callable[[Inverse], Array]) -> Array:
     """Lay the `(L·Q,)` or `(L·Q, n)` results of `fn` out as `(L, 1 or n, Q)`."""
     count, _, columns = inverse.a.shape
     return fn(inverse.one_penalty_each()).reshape(count, columns, -1).mT
@@ -97,25 +97,25 @@ class Residuals(NamedTuple):
             return blend(sharp, smooth, a, self, *rest)
         return graft(sharp(a, self, *rest), smooth(a, self, *rest))
 
-    def _stiffness(self) -> Array:
+    def stiffness(self) -> Array:
         """`(1, k, 1)`, zero for directions that never leak."""
         return lax.stop_gradient(self.design.basis.stiffness * self.design.basis.alive)[
             None, :, None
         ]
 
     def divisor(self, a: Array, rescaled: Array | bool) -> Array:
-        return jnp.where(rescaled, _leak(a, self._stiffness().max()), 1)
+        return jnp.where(rescaled, _leak(a, self.stiffness().max()), 1)
 
-    def _relative_leaks(self, a: Array) -> Array:
+    def relative_leaks(self, a: Array) -> Array:
         """Each leak over the largest, which stays finite at a = 0."""
-        stiffness = self._stiffness()
+        stiffness = self.stiffness()
         ratio = stiffness / jnp.where(stiffness.any(), stiffness.max(), 1)
         return _leak(a, stiffness) + ratio * _shrink(a, stiffness)
 
     def _leaks(self, a: Array, rescaled: Array | bool = False) -> Array:
-        return jnp.where(rescaled, self._relative_leaks(a), _leak(a, self._stiffness()))
+        return jnp.where(rescaled, self.relative_leaks(a), _leak(a, self.stiffness()))
 
-    def _smooth_residuals(self, a: Array) -> Array:
+    def smooth_residuals(self, a: Array) -> Array:
         maps = self.design.maps()
         x = self.design.inverse(maps, a).solve(matmul(maps.read.T, self.y))
         if maps.escape is None:
@@ -131,9 +131,7 @@ class Residuals(NamedTuple):
             return floor + _sum_over_directions(leaks**2, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            residuals = self._smooth_residuals(a) / self.divisor(
-                a, rescale & (self.dimensions <= 0)
-            )
+            residuals = self.smooth_residuals(a) / self.divisor(a, rescale & (self.dimensions <= 0))
             return weigh(self.design.weights, (residuals**2).swapaxes(0, 1)).sum(0)[:, None]
 
         return self._blend(sharp, smooth, a)
@@ -146,7 +144,7 @@ class Residuals(NamedTuple):
             return floor + _sum_over_directions(self._leaks(a, self.dimensions <= 0), self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            residuals = self._smooth_residuals(a) / self.divisor(a, self.dimensions <= 0)
+            residuals = self.smooth_residuals(a) / self.divisor(a, self.dimensions <= 0)
             return (weigh(self.design.weights, self.y)[None] * residuals).sum(1, keepdims=True)
 
         return self._blend(sharp, smooth, a)
@@ -159,7 +157,7 @@ class Residuals(NamedTuple):
 
         def smooth(a: Array, self: Residuals) -> Array:
             maps = self.design.maps()
-            dof = _for_each_penalty(self.design.inverse(maps, a), lambda R: trace(R, maps.gram))
+            dof = for_each_penalty(self.design.inverse(maps, a), lambda R: trace(R, maps.gram))
             rows = self.row_count - int(self.design.problem.centres)
             return (rows - dof) / self.divisor(a, self.dimensions <= 0)
 
@@ -169,13 +167,13 @@ class Residuals(NamedTuple):
         """−Σ log leak over penalised directions, rescaled if saturated: `(L, 1, Q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            leaks = jnp.where(self._stiffness() > 0, self._leaks(a, self.dimensions <= 0), 1)
+            leaks = jnp.where(self.stiffness() > 0, self._leaks(a, self.dimensions <= 0), 1)
             return -jnp.log(leaks).sum(1, keepdims=True)
 
         def smooth(a: Array, self: Residuals) -> Array:
             maps, basis = self.design.maps(), self.design.basis
             inverse = self.design.inverse(maps, a)
-            change = _for_each_penalty(inverse, logdet_change)
+            change = for_each_penalty(inverse, logdet_change)
             if maps.escape is not None:
                 flat = Inverse(
                     0 * maps.gram,
@@ -184,7 +182,7 @@ class Residuals(NamedTuple):
                     1 / basis.stiffness[None, :, None],
                 )
                 change -= logdet_change(flat)[0]
-            leaking = (self._stiffness() > 0).astype(a.dtype).sum()
+            leaking = (self.stiffness() > 0).astype(a.dtype).sum()
             penalised = (
                 len(maps.gram) - (basis.stiffness == 0).astype(a.dtype).sum() - basis.undetermined
             )
@@ -220,60 +218,3 @@ class Residuals(NamedTuple):
         if not self.design.spectral:
             return not_negative(smooth(a, self, noise))
         return blend(sharp, smooth, a, self, noise)
-
-    def for_leaving_out(self) -> "Residuals":
-        """Settle which rows P misses, for each target: their `outside_diagonal` becomes zero.
-
-        Any other diagonal that rounding swamps is replaced by its Cauchy–Schwarz bound, which is
-        exact when P has rank one. The diagonal comes back as `(n, q)`.
-        """
-        weights, rounding = lax.stop_gradient((self.design.weights, self.design.basis.rounding))
-        squares = weigh(weights, self.outside**2)
-        total = lax.stop_gradient(weigh(weights, self.y**2)).sum(0, keepdims=True)
-        diagonal = self.outside_diagonal[:, None]
-        swamped = diagonal <= rounding
-        missed = swamped & (squares <= rounding**2 * total)
-        bound = squares / squares.sum(0, keepdims=True)
-        diagonal = jnp.where(missed, 0, jnp.where(swamped, jnp.maximum(diagonal, bound), diagonal))
-        # A row that an unpenalised direction fits alone has no held-out prediction.
-        stranded = (
-            matmul(self.leverages, (self._stiffness()[0] > 0).astype(total.dtype)) <= rounding
-        )
-        outside = jnp.where(missed, jnp.where(stranded, jnp.nan, 0), self.outside)
-        return self._replace(outside=outside, outside_diagonal=diagonal)
-
-    def left_out(self, a: Array) -> Array:
-        """Each row's residual from the fit without it, `(L, n, q)`, after `for_leaving_out`."""
-
-        def gain(a: Array, self: Residuals) -> tuple[Array, Array]:
-            missed = (self.outside_diagonal == 0)[None]
-            return jnp.where(missed, 1, self.divisor(a, True)), self.divisor(a, missed)
-
-        def sharp_residuals(a: Array, self: Residuals) -> Array:
-            leaked = self._relative_leaks(a) * self.along[None]
-            inside = apply(self.design.maps().write, leaked)
-            return self.outside[None] + gain(a, self)[0] * inside
-
-        def smooth_residuals(a: Array, self: Residuals) -> Array:
-            return self._smooth_residuals(a) / gain(a, self)[1]
-
-        def sharp_diagonal(a: Array, self: Residuals) -> Array:
-            inside = apply(self.leverages, self._relative_leaks(a))
-            return self.outside_diagonal[None] + gain(a, self)[0] * inside
-
-        def smooth_diagonal(a: Array, self: Residuals) -> Array:
-            design, maps = self.design, self.design.maps()
-            inverse = design.inverse(maps, a)
-            if maps.escape is not None:
-                diagonal = a * _for_each_penalty(
-                    inverse, lambda R: diagonal_of(R, maps.escape, maps.read)
-                )
-            else:
-                diagonal = 1 - _for_each_penalty(
-                    inverse, lambda R: diagonal_of(R, maps.write, maps.read)
-                )
-                diagonal -= design.shares()[None, :, None]
-            return diagonal / gain(a, self)[1]
-
-        residuals = blend(sharp_residuals, smooth_residuals, a, self)
-        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)

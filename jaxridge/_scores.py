@@ -14,6 +14,7 @@ from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
 from jaxridge._design import Design, factored, read_regression
 from jaxridge._fit import coefficients
+from jaxridge._left_out import LeftOut
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
 from jaxridge._products import apply
@@ -169,10 +170,10 @@ def _dropped_intercept(design: Design, y: Array, centre_y: Array, a: Array) -> t
 
 def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]) -> Array:
     columns, centre_y = design.centred_targets(y)
-    residuals = Residuals.of(design, columns).for_leaving_out()
+    rows = LeftOut.of(Residuals.of(design, columns))
 
     def chunk(a: Array) -> Array:
-        left_out = residuals.left_out(a)
+        left_out = rows.errors(a)
         if design.intercept == "drop":
             offset, influence = _dropped_intercept(design, columns, centre_y, a)
             left_out = offset + left_out * (1 - influence)
@@ -183,7 +184,7 @@ def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array
 
 def loo_score(design: Design, y: Table, lam: Array) -> Array:
     shares = weigh(design.weights, jnp.ones_like(design.rows[:, 0])) / design.total
-    return _over_left_out(design, y, lam, lambda errors: einsum("n,lnq->lq", shares, errors**2))
+    return _over_left_out(design, y, lam, lambda errors: matmul(errors.mT**2, shares))
 
 
 def _loo_predictions(design: Design, y: Table, lam: Array) -> Array:

@@ -1,5 +1,6 @@
 """Read the folds of a cross-validation, on the host, into index tables of fixed shape."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,7 @@ def _padded(indices: list[np.ndarray]) -> Any:
 
 
 def _read_splits(folds: Any, n: int) -> list[Split]:
+    folds = list(folds) if isinstance(folds, Iterator) else folds
     if is_traced(folds):
         raise ValueError("folds must be concrete, since they fix shapes: close over them under jit")
     if not np.iterable(folds):

@@ -47,16 +47,19 @@ def decompose(Z: Array, norms: Array | None = None) -> Svd:
     def by_gram_matrix() -> Svd:
         values = jnp.sqrt(jnp.where(alive, squares, 0))
         rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
-        other = matmul(Z.T if wide else Z, jnp.where(alive[None], vectors / values[None], 0))
-        return (
-            Svd(vectors, values, other, rounding) if wide else Svd(other, values, vectors, rounding)
-        )
+        scaled = jnp.where(alive[None], vectors / values[None], 0)
+        if wide:
+            return Svd(vectors, values, matmul(scaled.T, Z), rounding)
+        return Svd(matmul(Z, scaled), values, vectors.T, rounding)
+
+    def transposed(svd: Svd) -> Svd:
+        """The branches return rightᵀ, which is the faster product for a wide Z."""
+        return svd._replace(right=svd.right.T)
 
     in_range = (smallest > jnp.finfo(Z.dtype).tiny ** 0.75) & jnp.isfinite(aside)
-    return fall_back(
-        ~(in_range & (condition < condition_limit(Z))),
-        lambda: _by_reflections(Z, None),
-        by_gram_matrix,
+    accurate = in_range & (condition < condition_limit(Z))
+    return transposed(
+        fall_back(~accurate, lambda: transposed(_by_reflections(Z, None)), by_gram_matrix)
     )
 
 

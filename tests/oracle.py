@@ -55,7 +55,9 @@ def held_out(X, y, lam, splits, weights=None, xp=np, **options):
 
 
 def blocks(n, count):
-    return [(np.setdiff1d(np.arange(n), test), test) for test in np.array_split(np.arange(n), count)]
+    return [
+        (np.setdiff1d(np.arange(n), test), test) for test in np.array_split(np.arange(n), count)
+    ]
 
 
 def gcv(X, y, lam, weights=None, rows=None, xp=np, **options):

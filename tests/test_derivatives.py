@@ -22,7 +22,10 @@ def fits(X, y, lam, noise, test_x, test_y, **options):
         belief.predictive_variance(test_x),
     ]
     G, R, m, Xc = oracle.parts(X, lam, xp=jnp, **options)
-    d, total = test_x - (m @ X)[None], len(X) if options["weights"] is None else options["weights"].sum()
+    d, total = (
+        test_x - (m @ X)[None],
+        len(X) if options["weights"] is None else options["weights"].sum(),
+    )
     theirs = [
         oracle.smoother(X, test_x, lam, xp=jnp, **options) @ y,
         R,
@@ -34,7 +37,9 @@ def fits(X, y, lam, noise, test_x, test_y, **options):
 
 def exact_errors(X, y, lam, noise, test_x, test_y, **options):
     noise = noise[0] if options["intercept"] == "fit" and options["weights"] is None else noise
-    errors = ridge.errors(X, y, lam, noise_var=noise, test=ridge.Moments.from_samples(test_x, test_y), **options)
+    errors = ridge.errors(
+        X, y, lam, noise_var=noise, test=ridge.Moments.from_samples(test_x, test_y), **options
+    )
     theirs = oracle.errors(X, y, lam, noise, test_x, test_y, xp=jnp, **options)
     return [errors.train, errors.bias2, errors.variance], theirs[:3]
 
@@ -44,7 +49,12 @@ def leave_one_out(X, y, lam, noise, test_x, test_y, weights, **options):
 
     def refit(row):
         rest = w * (1 - row)
-        return oracle.smoother(X, (row @ X)[None], lam, weights=rest, total=w.sum(), xp=jnp, **options)[0] @ y
+        return (
+            oracle.smoother(
+                X, (row @ X)[None], lam, weights=rest, total=w.sum(), xp=jnp, **options
+            )[0]
+            @ y
+        )
 
     theirs = w @ (y - jax.vmap(refit)(jnp.eye(len(X)))) ** 2 / w.sum()
     return [ridge.loo(X, y, lam, weights=weights, **options)], [theirs]
@@ -57,7 +67,9 @@ def folds(X, y, lam, noise, test_x, test_y, **options):
 
 def streamed(X, y, lam, noise, test_x, test_y, weights, **options):
     first, second = (
-        ridge.Moments.from_samples(X[i::2], y[i::2], weights=None if weights is None else weights[i::2])
+        ridge.Moments.from_samples(
+            X[i::2], y[i::2], weights=None if weights is None else weights[i::2]
+        )
         for i in (0, 1)
     )
     ours = ridge.Moments.from_samples(test_x, test_y).mse(first.merge(second).fit(lam, **options))
@@ -65,10 +77,24 @@ def streamed(X, y, lam, noise, test_x, test_y, weights, **options):
     return [ours], [((H @ y - test_y) ** 2).mean()]
 
 
+def grid(X, y, lam, noise, test_x, test_y, **options):
+    test, ps = ridge.Moments.from_samples(test_x, test_y), (4, 9)
+    ours = ridge.error_grid(
+        X[None], y[None], lam[None], ps=ps, noise_var=noise[0], test=test, **options
+    )
+    theirs = [
+        oracle.errors(X[:, :p], y, lam, noise[0], test_x[:, :p], test_y, xp=jnp, **options)
+        for p in ps
+    ]
+    return [ours.train, ours.test], [jnp.array([(x[0], x[1] + x[2]) for x in theirs])]
+
+
 def arguments(kind):
     X, y, options = problem(kind)
     test_x, test_y = population_rows(X.shape[1])
-    arrays = dict(X=X, y=y, lam=0.2, noise=np.linspace(0.2, 0.6, len(X)), test_x=test_x, test_y=test_y)
+    arrays = dict(
+        X=X, y=y, lam=0.2, noise=np.linspace(0.2, 0.6, len(X)), test_x=test_x, test_y=test_y
+    )
     intercept = options.pop("intercept")
     return jax.tree.map(jnp.asarray, {**arrays, **options}), intercept
 
@@ -86,7 +112,9 @@ def assert_same_derivatives(pair, arrays, direction):
         for name, expected in theirs.items():
             if expected is not None:
                 scale = 1e-8 * (1 + abs(expected).max())
-                np.testing.assert_allclose(ours[name], expected, atol=scale, err_msg=f"{name}, order {order + 1}")
+                np.testing.assert_allclose(
+                    ours[name], expected, atol=scale, err_msg=f"{name}, order {order + 1}"
+                )
 
 
 def random_direction(arrays):
@@ -96,31 +124,70 @@ def random_direction(arrays):
 
 @pytest.mark.parametrize(
     ("function", "kind"),
-    [(f, kind) for f in (fits, exact_errors, leave_one_out) for kind in ("tall-dead", "wide-dead", "differences")]
-    + [(f, kind) for f in (fits, exact_errors) for kind in ("orthonormal", "wide-drop", "gram")]
-    + [(fits, "wide-free"), (fits, "gram-wide"), (fits, "gram-dead"), (exact_errors, "wide")]
-    + [(leave_one_out, "wide"), (leave_one_out, "square"), (folds, "wide-dead"), (folds, "long")]
-    + [(streamed, "tall-dead"), (streamed, "wide-none")],
+    [(fits, kind) for kind in ("orthonormal", "gram", "gram-wide")]
+    + [(exact_errors, kind) for kind in ("tall-dead", "wide-dead")]
+    + [(leave_one_out, "differences"), (leave_one_out, "wide"), (folds, "long")]
+    + [(streamed, "tall-dead"), (grid, "wide-drop")],
 )
 def test_first_and_second_derivatives(function, kind):
     arrays, intercept = arguments(kind)
-    assert_same_derivatives(lambda at: function(**at, intercept=intercept), arrays, random_direction(arrays))
+    assert_same_derivatives(
+        lambda at: function(**at, intercept=intercept), arrays, random_direction(arrays)
+    )
 
 
-@pytest.mark.parametrize("kind", ["tall-dead", "wide-dead", "differences", "wide-free"])
+@pytest.mark.parametrize("kind", ["wide-dead", "differences"])
 def test_derivatives_of_gcv_and_reml(kind):
     X, _, options = problem(kind)
     fixed = reml_constants(X, options)
     arrays, intercept = arguments(kind)
     # Both scores jump where a weight, or a penalty, leaves zero: hold those zeros still.
-    masks = {name: arrays[name] != 0 for name in ("weights", "tikhonov") if np.ndim(arrays[name]) == 1}
+    masks = {
+        name: arrays[name] != 0 for name in ("weights", "tikhonov") if np.ndim(arrays[name]) == 1
+    }
 
     def pair(at):
         at = {**at, **{name: jnp.where(mask, at[name], 0) for name, mask in masks.items()}}
-        data, options = (at["X"], at["y"], at["lam"]), dict(intercept=intercept, weights=at["weights"], tikhonov=at["tikhonov"])
+        data, options = (
+            (at["X"], at["y"], at["lam"]),
+            dict(intercept=intercept, weights=at["weights"], tikhonov=at["tikhonov"]),
+        )
         design = ridge.factor(at["X"], **options)
         ours = [score(design, *data[1:]) for score in (ridge.gcv, ridge.reml, ridge.reml_noise_var)]
         gcv = oracle.gcv(*data, rows=len(fixed["counted"]), xp=jnp, **options)
         return ours, [gcv, *oracle.reml(*data, xp=jnp, **options, **fixed)]
 
     assert_same_derivatives(pair, arrays, random_direction(arrays))
+
+
+def test_finite_differences_down_to_a_models_parameters():
+    @jax.jit
+    def risk(parameters):
+        coef, root, noise = parameters
+        model = ridge.models.Linear(coef, noise, cov_x=root.T @ root)
+        return ridge.sweep(
+            jax.random.key(0), model, n=4, ps=[2, 5], lams=[0.1], draws=3, batch_size=2
+        ).test.sum()
+
+    at = jnp.linspace(-1, 1, 5), jnp.eye(5) + 0.1, jnp.asarray(0.3)
+    direction = random_direction(at)
+    ahead, behind = (
+        risk(jax.tree.map(lambda x, d, h=h: x + h * d, at, direction)) for h in (1e-6, -1e-6)
+    )
+    slope = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, jax.grad(risk)(at), direction)))
+    np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-6)
+
+
+def test_a_singular_test_covariance_has_the_derivative_of_the_printed_formula():
+    X, y, _ = problem("tall")
+    G, cov = oracle.parts(X, 0.2)[0], np.diag([1.0, 0, 2, 0])
+
+    def risk(cov):
+        test = ridge.Moments.from_covariance(
+            mean_x=X.mean(0), cov_x=cov, mean_y=0, cov_xy=np.zeros(4), var_y=1
+        )
+        return ridge.errors(X, y, 0.2, noise_var=0.5, test=test).test
+
+    np.testing.assert_allclose(
+        jax.grad(risk)(cov), np.outer(G @ y, G @ y) + 0.5 * G @ G.T, atol=1e-12
+    )

@@ -1,0 +1,50 @@
+"""10⁹ cells of the paper's model in float32, summarised. Pass a number of cells for another size."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import duration, peak_memory, race, seconds, table
+
+import jaxridge as ridge
+
+MODEL = ridge.models.Polynomial(jnp.exp, degree=20, noise_var=0.1)
+GRID = dict(n=20, ps=range(1, 21), lams=np.logspace(-6, 1, 64))
+CELLS_PER_DRAW = 20 * 64
+
+
+def summarise(draws):
+    return ridge.sweep_summary(jax.random.key(0), MODEL, **GRID, draws=draws)
+
+
+def kernel_alone(draws):
+    """The same chunks on the same threads, but drawn beforehand and then thrown away."""
+    from jaxridge._sweep import read_sweep
+
+    job = read_sweep(
+        jax.random.key(0), MODEL, *GRID.values(), draws, None, None, "fit", None, None, None
+    )
+    own = job.inputs()(0)
+    return lambda: sum(count for _, count, _ in job.grid.run(lambda _: own, False, print))
+
+
+if __name__ == "__main__":
+    draws = int(float(sys.argv[1]) if len(sys.argv) > 1 else 1e9) // CELLS_PER_DRAW
+    whole, memory = seconds(lambda: summarise(draws)), peak_memory()
+    _, best = race(
+        dict(summary=lambda: summarise(draws // 40), kernel=kernel_alone(draws // 40)), rounds=4
+    )
+    row = table(
+        "A summarised sweep",
+        "cells",
+        "time, with compilation",
+        "peak memory",
+        "drawing and summarising, over the kernel's time",
+    )
+    row(
+        f"{draws * CELLS_PER_DRAW:.0e}",
+        duration(whole),
+        f"{memory:.0f} MiB",
+        f"{best['summary'] / best['kernel'] - 1:.0%}",
+    )
