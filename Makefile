@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Settings that slow a peer's BLAS would flatter us.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: demo test lint pytest bench gpu
+.PHONY: demo test lint pytest manual bench gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ lint: $(VENV)/installed
 
 pytest: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+manual: $(VENV)/installed
+	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
 bench: $(VENV)/installed
 	for job in grid embedding selection breadth billion; do $(BENCH) bench/$$job.py || exit; done

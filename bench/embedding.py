@@ -84,7 +84,7 @@ def ridge_head():
         require_agreement(
             *(x + jnp.abs(slopes[1]).max() * 2 for x in slopes), 1e-4, "the head's gradient"
         )
-        _, best = race(calls, rounds=9, budget=1)
+        _, best = race(calls, rounds=7, budget=0.6)
         row(
             intercept,
             duration(best["ours"]),

@@ -16,8 +16,8 @@ _LEAST_WORK = 20_000
 _SMALL = 128
 
 
-def worth_a_gram_matrix(rows: int, columns: int) -> bool:
-    return max(rows, columns) * min(rows, columns) ** 2 >= _LEAST_WORK
+def worth_a_gram_matrix(rows: int, columns: int, least: int = _LEAST_WORK) -> bool:
+    return max(rows, columns) * min(rows, columns) ** 2 >= least
 
 
 def condition_limit(x: Array) -> float:

@@ -19,7 +19,7 @@ from jaxridge._checks import as_array, checked, poison
 from jaxridge._inverse import Inverse, diagonal_of
 from jaxridge._linalg import epsilon, matmul, weigh
 from jaxridge._problem import FIT, Problem, read_intercept, read_problem, require_targets
-from jaxridge._products import apply, gram
+from jaxridge._products import apply, gram, outer
 from jaxridge._results import pytree, static_field
 
 # From this many columns on, a Cholesky factor for a single λ beats a spectral basis.
@@ -114,7 +114,7 @@ class Design:
             right = graft(basis.right, weigh(None if tikhonov is None else tikhonov**-2, right))
             write = graft(basis.span * basis.alive[None], matmul(self.rows, right))
             penalty = matmul(read.T, escape)
-        data = matmul(read.T, write)
+        data = outer(write.T) if read is write else matmul(read.T, write)
         if self.slack is not None:
             data += matmul(right.T, matmul(self.slack, right))
         data, penalty = (

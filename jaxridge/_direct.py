@@ -93,14 +93,14 @@ def _dual(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], 
         + penalty * jnp.eye(n, dtype=K.dtype)
     )
 
-    def through_rows(x: Array) -> Array:
+    def through_rows(Z: Array, x: Array) -> Array:
         return matmul(Z, matmul(x.T, Z).T) + lift * x.sum(0, keepdims=True)
 
     def symmetric_solve(b: Array) -> Array:
         return _refined(
             factor,
             factor.solve(b),
-            lambda x: b - weigh(root, through_rows(weigh(root, x))) - penalty * x,
+            lambda x: b - weigh(root, through_rows(Z, weigh(root, x))) - penalty * x,
         )
 
     def forward(_: object, b: Array) -> Array:
@@ -118,9 +118,16 @@ def _dual(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], 
         return weigh(root, symmetric_solve(counted - weigh(root, matmul(K, uncounted)))) + uncounted
 
     def solve() -> Array:
-        alpha = lax.custom_linear_solve(
-            lambda x: matmul(kernel, weigh(weights, x)) + a * x, y, forward, backward
-        )
+        def pencil(x: Array) -> Array:
+            # With few targets, derivatives through the rows are cheaper than through K.
+            through = (
+                through_rows(scaled, weigh(weights, x))
+                if 4 * y.shape[1] < n - 16
+                else matmul(kernel, weigh(weights, x))
+            )
+            return through + a * x
+
+        alpha = lax.custom_linear_solve(pencil, y, forward, backward)
         coef = matmul(weigh(weights, alpha).T, scaled).T
         return coef if tikhonov is None else coef / tikhonov[:, None]
 

@@ -46,9 +46,16 @@ def gram(A: Array) -> Array:
     return cross_products(lambda A: (A, A[:, :0]), A)[0]
 
 
+@jax.custom_jvp
 def outer(A: Array) -> Array:
     """A Aᵀ."""
     return _mirrored(_panels(A))
+
+
+@outer.defjvp
+def _outer_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = matmul(tangents[0], primals[0].T)
+    return outer(*primals), half + half.T
 
 
 def cross_products(prepare: Callable[[Any], tuple[Array, Array]], rows: Any) -> tuple[Array, Array]:

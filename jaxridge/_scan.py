@@ -10,11 +10,11 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxridge._checks import is_traced
 from jaxridge._chunks import map_chunks
 
 # Half decades from 1e-20 to 1e20, and longer steps on to 1e-30 and 1e30.
 SCAN = math.log(10) * np.r_[-30:-20:2, -20:20.1:0.5, 22:31:2]
-_POINTS_BETWEEN_BOUNDS = 81
 _SCANNED_AT_ONCE = 16
 
 
@@ -24,7 +24,8 @@ class Search(NamedTuple):
     objective: Callable[[Array, list], Array]
     unravel: Callable[[Array], Any]
     separate: bool
-    bounded: bool
+    # How many points to scan between bounds, or None without bounds.
+    points: int | None
     optimizer: optax.GradientTransformation | None
     max_steps: int
     loss_epsilon: float
@@ -47,16 +48,23 @@ class Valley(NamedTuple):
     bracket: tuple[Array, Array]
 
 
+def points_between(low: Array, high: Array) -> int:
+    """Half a decade apart, as without bounds, if the bounds are known."""
+    if is_traced((low, high)):
+        return len(SCAN)
+    return int(np.clip(2 * (np.log10(high).max() - np.log10(low).min()) + 2, 16, 2 * len(SCAN)))
+
+
 def scan(
     search: Search, closure: list, start: Array, low: Array, high: Array
 ) -> tuple[Valley, Array, Array]:
     shape = start - search.per_problem(jnp.mean, start)
-    if search.bounded:
+    if search.points is not None:
         first, last = (
             search.per_problem(jnp.min, low - shape),
             search.per_problem(jnp.max, high - shape),
         )
-        fraction = jnp.linspace(0, 1, _POINTS_BETWEEN_BOUNDS, dtype=start.dtype)[:, None]
+        fraction = jnp.linspace(0, 1, search.points, dtype=start.dtype)[:, None]
         levels = first[None] * (1 - fraction) + last[None] * fraction
     else:
         inner = (

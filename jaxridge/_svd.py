@@ -12,6 +12,8 @@ from jaxridge._products import gram, outer
 
 # Up to this size LAPACK's default SVD is already the QR iteration.
 _SMALL = 25
+# eigh saves so much over an SVD that a Gram matrix pays from this many multiply-adds.
+_LEAST_WORK = 1500
 # Columns whose norms lie within this ratio lose at most that many roundings to the default SVD.
 _SIMILAR_SCALES = 64
 
@@ -33,7 +35,7 @@ class Svd(NamedTuple):
 def decompose(Z: Array, norms: Array | None = None) -> Svd:
     """`norms` are the columns' norms before any projection that left rounding in them."""
     wide = Z.shape[1] > Z.shape[0]
-    if norms is not None or not worth_a_gram_matrix(*Z.shape):
+    if norms is not None or not worth_a_gram_matrix(*Z.shape, _LEAST_WORK):
         return _by_reflections(Z, norms)
     product = outer(Z) if wide else gram(Z)
     # Dead columns, or rows, are common. A negative diagonal keeps them apart in the spectrum.

@@ -120,29 +120,32 @@ def empty_tally(pilot: Array, quantiles: bool) -> Tally:
 
 def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
     """Draws that are not `real` repeat a real one, or are absent from a device altogether."""
-    counted = jnp.expand_dims(real, range(1, values.ndim))
-    deviations = jnp.where(counted, (values - tally.pivot[None]) / _unit(tally.pivot)[None], 0)
+    flat, pivot = values.reshape(len(values), -1), tally.pivot.reshape(1, -1)
+    deviations = (flat - pivot) * (1 / _unit(pivot)) * real.astype(flat.dtype)[:, None]
+    sums = jnp.stack([deviations.sum(0), (deviations**2).sum(0)]).reshape(tally.sums.shape[1:])
     histogram = tally.histogram
     if histogram.size:
-        bins = _bin_at((_bits(values) - _bits(tally.pivot)[None]).astype(jnp.float32))
-        # Cell by cell, so that the increments stay in one stretch of the histogram at a time.
-        places = (
-            bins.reshape(len(values), -1).T
-            + BINS * jnp.arange(tally.pivot.size, dtype=jnp.int32)[:, None]
-        )
-        ones = jnp.broadcast_to(real.astype(jnp.int32)[None], places.shape)
-        histogram = (
-            histogram.ravel()
-            .at[places]
-            .add(ones, mode="promise_in_bounds", wrap_negative_indices=False)
-            .reshape(histogram.shape)
-        )
+        firsts = BINS * jnp.arange(pivot.size, dtype=jnp.int32)
+
+        # Draw by draw: the places then stay in cache, and no two of them collide.
+        def count(counts: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+            places = firsts + _bin_at((_bits(draw[0]) - _bits(pivot[0])).astype(jnp.float32))
+            return counts.at[places].add(
+                draw[1], mode="promise_in_bounds", wrap_negative_indices=False
+            ), None
+
+        draws = flat, real.astype(jnp.int32)
+        if jax.default_backend() == "cpu":
+            histogram = lax.scan(count, histogram.ravel(), draws)[0].reshape(histogram.shape)
+        else:
+            places = firsts[None] + _bin_at((_bits(flat) - _bits(pivot)).astype(jnp.float32))
+            histogram = histogram.ravel().at[places].add(draws[1][:, None]).reshape(histogram.shape)
     return Tally(
         tally.count + real.sum(dtype=jnp.int32),
         jnp.minimum(tally.min, values.min(0)),
         jnp.maximum(tally.max, values.max(0)),
         tally.pivot,
-        _add_exactly(tally.sums, jnp.stack([deviations.sum(0), (deviations**2).sum(0)])),
+        _add_exactly(tally.sums, sums),
         histogram,
     )
 

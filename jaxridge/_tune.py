@@ -17,7 +17,7 @@ from jaxridge._checks import as_array, is_traced, require_count, working_dtype
 from jaxridge._descent import descend
 from jaxridge._linalg import epsilon
 from jaxridge._results import hidden_field, pytree
-from jaxridge._scan import SCAN, Search, scan
+from jaxridge._scan import SCAN, Search, points_between, scan
 
 
 class History(NamedTuple):
@@ -95,7 +95,7 @@ def tune(
         objective,
         unravel,
         separate,
-        bounds is not None,
+        None if bounds is None else points_between(low, high),
         optimizer,
         require_count("max_steps", max_steps),
         epsilon(shape),
