@@ -27,6 +27,7 @@ def example_names(doctest_namespace):
     doctest_namespace.update({name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()})
     population = ridge.models.Linear(jnp.ones(5), noise_var=0.01).moments()
     model = ridge.models.Polynomial(jnp.exp, degree=3, noise_var=0.1)
+    doctest_namespace.update(key=jax.random.key(0))
     doctest_namespace.update(
         jax=jax, jnp=jnp, ridge=ridge, plot=plot, population=population, model=model
     )

@@ -1,4 +1,4 @@
-"""10⁹ cells of the paper's model in float32, summarised. Pass a number of cells for another size."""
+"""10⁹ cells of the paper's model in float32, summarised. An argument sets another size."""
 
 import sys
 

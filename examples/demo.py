@@ -49,7 +49,8 @@ def section_3_4():
         tuned = tune_lam(p, test)
         print(
             f"{case:4} {p:7} {selected.train[0, p - 1, 0]:9.6f} {selected.test[0, p - 1, 0]:9.6f}"
-            f" {tuned.lam:9.4f} {tuned.loss:9.6f} | {commonest:16} {summary.test.median[commonest - 1, 0]:12.6f}"
+            f" {tuned.lam:9.4f} {tuned.loss:9.6f} | {commonest:16}"
+            f" {summary.test.median[commonest - 1, 0]:12.6f}"
         )
         plot.error_curves(selected, ax=row[0]).axvline(p, color="k", lw=0.8, ls=":")
         row[0].set_title(f"Case {case}, tested on {list(support)}: the selected draw")
@@ -59,7 +60,7 @@ def section_3_4():
 
 
 def diabetes():
-    """The table is from Efron, Hastie, Johnstone and Tibshirani (2004), as scikit-learn ships it."""
+    """From Efron, Hastie, Johnstone and Tibshirani (2004), as scikit-learn ships it."""
     X, y = load_diabetes(return_X_y=True)
     X = X[:, np.argsort(-np.abs(X.T @ (y - y.mean())))] / X.std(0)
     n, model, lams = 30, ridge.models.Table(X, y), np.logspace(-3, 2, 41)
@@ -77,10 +78,12 @@ def diabetes():
     gap = np.abs(exact / refits - 1).max()
     print(f"\nDiabetes: training sets of {n} rows, tested on all {len(X)}; features by correlation")
     print(
-        f"best p = {p}, λ = {lam:.3g}: median test error {median.min():.0f}, against {y.var():.0f} for a constant"
+        f"best p = {p}, λ = {lam:.3g}: median test error {median.min():.0f}, "
+        f"against {y.var():.0f} for a constant"
     )
     print(
-        f"exact {exact.mean():.2f}, plain refits {np.mean(refits):.2f} over {len(refits)} draws; largest gap {gap:.0e}"
+        f"exact {exact.mean():.2f}, plain refits {np.mean(refits):.2f} "
+        f"over {len(refits)} draws; largest gap {gap:.0e}"
     )
     assert gap < 1e-4
 

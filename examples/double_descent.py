@@ -22,12 +22,8 @@ result = ridge.sweep(
 
 median = np.median(result.test, axis=0)
 peak = median[:, 0].argmax()
-print(
-    f"Nearly unpenalised, the median test error peaks at p = {peak + 1} (n = {n}): {median[peak, 0]:.2f}"
-)
-print(
-    f"With the best λ it is {median[peak].min():.2f} there, and {median[-1].min():.2f} at p = {3 * n}"
-)
+print(f"At λ = 1e-6 the median test error peaks at p = {peak + 1} (n = {n}): {median[peak, 0]:.2f}")
+print(f"With the best λ: {median[peak].min():.2f} there, {median[-1].min():.2f} at p = {3 * n}")
 assert median[peak, 0] > 2 * median[-1, 0]
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")

@@ -62,7 +62,5 @@ def stream(carry, data):
 )
 readout = seen.fit(jnp.exp(logs["lam"]))
 error = jnp.mean(readout.residuals(run(logs, state, signal[9])[1], target[9]) ** 2)
-print(
-    f"readout from {seen.count:.0f} streamed rows: error {error:.4f} on the last chunk; the noise is 0.0025"
-)
+print(f"{seen.count:.0f} rows streamed; error {error:.4f} on the last chunk, of which noise 0.0025")
 assert error < scores[0] / 2

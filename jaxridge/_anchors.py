@@ -49,7 +49,7 @@ class Nested(NamedTuple):
         return [slice(None)] if self.points == 1 else [slice(1), slice(1, None)]
 
     def leading(self, size: int) -> tuple["Nested", Array, Array]:
-        """The rows that the first `size` columns reach, and what `Totals` lacks without the rest."""
+        """The rows that the first `size` columns reach, and the others' share of `Totals`."""
         rows, noise = size + self.points, None if self.noise is None else self.noise[:size, :size]
         part = Nested(
             self.X[:size, :size],

@@ -54,7 +54,7 @@ def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any
     }
 
     def of_moving(values: dict[int, Array]) -> Any:
-        return fn(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        return fn(*jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 

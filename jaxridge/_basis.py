@@ -2,7 +2,7 @@
 
 With Xc the centred rows, W the weights and a = nλ, the basis gives
 
-    coef = right diag(r) readᵀ y,    fitted = write diag(r) readᵀ y,    r = 1 / (alive + a·stiffness)
+    coef = right diag(r) readᵀ y,   fitted = write diag(r) readᵀ y,   r = 1 / (alive + a·stiffness)
 
 For the plain penalty and an SVD √W Xc = U S Vᵀ, `right` is V/S, `write` is U/√W, `read` is √W U
 and `stiffness` is 1/S². Null directions stay in the basis, since derivatives move into them.

@@ -47,7 +47,7 @@ class _InBasis:
         at_nodes = self.basis(nodes)
         if at_nodes.ndim != 2 or len(at_nodes) != len(nodes):
             raise ValueError(
-                f"basis must map shape (n,) to (n, p), but it maps {nodes.shape} to {at_nodes.shape}"
+                f"basis must map shape (n,) to (n, p), not {nodes.shape} to {at_nodes.shape}"
             )
         first = at_nodes[jnp.argmax(weights)][None]
         mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)

@@ -6,7 +6,7 @@ matrix products. Only the n×n side is ever decomposed, so wide designs cost no 
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
     packed, scales = _linalg.qr_reflectors(
         jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)])
     )
-    above, diagonal = ~np.tri(*packed.shape, dtype=bool), np.eye(*packed.shape, dtype=root.dtype)
+    above, diagonal = np.tri(*packed.shape) == 0, np.eye(*packed.shape, dtype=root.dtype)
     Vt = jnp.where(scales[:, None] == 0, 0, jnp.where(above, packed, diagonal))
     # The product of the reflections is I − V S⁻¹ Vᵀ.
     S = jnp.where(
@@ -62,7 +62,7 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
 
 
 def _diagonalise(size: int, rows: int, root: Array, columns: Array) -> tuple[Array, Array]:
-    """The eigenvalues and vectors of T on its first `rows`. From `columns` on it is the identity."""
+    """The eigenpairs of T on its first `rows`. From `columns` on it is the identity."""
     # Those rows are set aside, or their size would cost the small eigenvalues their digits.
     touched = jnp.arange(size, dtype=columns.dtype) < columns
     T = outer(jnp.where(touched[:, None], root[:size], 0))
@@ -90,7 +90,7 @@ def _orthonormal_combinations(middle: Array) -> Array:
         return (swept, (row - unit) / swept[k, k][None], row - unit), row
 
     nothing = jnp.zeros_like(middle[0])
-    rows = lax.scan(sweep, (middle, nothing, nothing), np.arange(b, dtype=np.uint32))[1].transpose(
+    rows = lax.scan(sweep, (middle, nothing, nothing), jnp.arange(b, dtype=np.uint32))[1].transpose(
         2, 0, 1
     )
     pivots = jnp.diagonal(rows, axis1=1, axis2=2)[..., None]
@@ -194,7 +194,7 @@ def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[To
         )
 
     def advance(
-        carry: tuple[Array, Array], step: tuple[Array, ...]
+        carry: tuple[Array, Array], step: tuple[Any, ...]
     ) -> tuple[tuple[Array, Array], tuple[Totals, Array]]:
         (root, fitted), (first, real, shape) = carry, step
         X, F, penalty = (lax.dynamic_slice_in_dim(x, first, plan.width).T for x in padded)
@@ -221,7 +221,7 @@ def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[To
 
 
 def by_svd(nested: Nested, ps: tuple[int, ...], a: Array) -> Totals:
-    """A checkpoint at every p, each from its own SVD: slow, but it knows the rank, as λ = 0 needs."""
+    """A checkpoint at every p, each from its own SVD: slow, but right down to λ = 0."""
     X, F = nested.X / nested.gamma[None], nested.F / nested.gamma[None]
     norms = column_norms(X)
 

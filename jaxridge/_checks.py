@@ -32,7 +32,7 @@ def as_array(name: str, value: Any) -> Any:
             return jnp.asarray(value)
     try:
         if isinstance(value, np.ma.MaskedArray):
-            value = value.astype(FLOAT64).filled(np.nan)
+            value = np.ma.filled(value.astype(FLOAT64), np.nan)
         elif not isinstance(value, jax.Array):
             value = np.asarray(value)
         if value.dtype.kind in "OUS":

@@ -29,8 +29,8 @@ def _panels(low: Any, high: Any, panels: int, dtype: Any) -> tuple[Array, Array]
     """Composite Gauss–Legendre, which also copes with a kink. The weights sum to one."""
     nodes, weights = np.polynomial.legendre.leggauss(_NODES_PER_PANEL)
     centred = ((2 * np.arange(panels)[:, None] + 1 + nodes) / panels - 1).ravel()
-    weights = jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
-    return (low + high) / 2 + (high - low) / 2 * jnp.asarray(centred, dtype), weights
+    mass = jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
+    return (low + high) / 2 + (high - low) / 2 * jnp.asarray(centred, dtype), mass
 
 
 def _read_scalars(**given: Any) -> dict[str, Any]:

@@ -22,9 +22,6 @@ from jaxridge._problem import FIT, Problem, read_intercept, read_problem, requir
 from jaxridge._products import apply, gram, outer
 from jaxridge._results import pytree, static_field
 
-# From this many columns on, a Cholesky factor for a single λ beats a spectral basis.
-_LEAST_COLUMNS_FOR_CHOLESKY = 48
-
 
 class Maps(NamedTuple):
     """The matrices of `_basis`, and the pencil in that basis, all differentiable."""
@@ -194,7 +191,12 @@ class Design:
         return graft(inside + outside / a[:, 0], ((x.T * soft).sum(0)[None] - fitted) / a[:, 0])
 
 
-def factored(source: Problem | Design, lam: Array | None = None, primal: bool = False) -> Design:
+def _cholesky_pays(n: int, p: int) -> bool:
+    """For a single λ it saves an eigendecomposition, but costs one more product with the rows."""
+    return p >= 48 and n < 8 * p
+
+
+def factored(source: Problem | Design, lam: Array | None = None) -> Design:
     """Factor unless that is done. A single `lam` permits a basis that serves it alone."""
     if isinstance(source, Design):
         return source
@@ -202,11 +204,11 @@ def factored(source: Problem | Design, lam: Array | None = None, primal: bool = 
     total = source.total_weight()
     frozen = lax.stop_gradient((rows, source.weights, source.tikhonov))
     spectral = True
-    if source.dual and not primal:
+    if source.dual:
         basis = dual_basis(*frozen, source.centres)
         if source.tikhonov is not None:
             total = poison(total, (source.tikhonov != 0).all())
-    elif lam is not None and lam.size == 1 and source.shape[1] >= _LEAST_COLUMNS_FOR_CHOLESKY:
+    elif lam is not None and lam.size == 1 and _cholesky_pays(*source.shape):
         a = lax.stop_gradient(total * lam.reshape(()))
         basis, spectral = basis_for_one_penalty(*frozen, source.all_penalised, a), False
     else:

@@ -62,7 +62,8 @@ def compile_stage(
 ) -> Callable[..., Any]:
     """Jit `fn(*own, shared, static)`, with `own` and the result split along their first axis.
 
-    Only an `eager`, so outermost, call may set compiler options. `donate` gives up the first argument.
+    Only an `eager`, so outermost, call may set compiler options.
+    `donate` gives up the first argument.
     """
 
     def call(*arguments: Any) -> Any:

@@ -41,7 +41,7 @@ def _refined(factor: Cholesky, x: Array, residual: Callable[[Array], Array]) -> 
 
 
 def _descent(problem: Problem, a: Array, y: Array | int, b: Array) -> Array:
-    """XᵀW(y − Xb) − aΓᵀΓb. It centres X itself, so that a fit that never calls it stores no copy."""
+    """XᵀW(y − Xb) − aΓᵀΓb. It centres X itself, so that only its callers store a copy."""
     X, gamma = centred(problem.X, problem.weights, problem.centres)[0], problem.tikhonov
     diagonal = gamma is None or gamma.ndim == 1
     pull = weigh(gamma, weigh(gamma, b)) if diagonal else matmul(gamma.T, matmul(gamma, b))  # type: ignore[union-attr, arg-type]

@@ -24,14 +24,15 @@ def read_draws(draws: Any) -> range:
         draws = range(require_count("draws", draws, 0))
     if draws and not 0 <= min(draws[0], draws[-1]) <= max(draws[0], draws[-1]) < _MOST_DRAWS:
         raise ValueError(
-            f"draws must be numbered from 0 to {_MOST_DRAWS - 1:,}, not {draws}; use further keys for more"
+            f"draws must be numbered from 0 to {_MOST_DRAWS - 1:,}, not {draws}; "
+            "use further keys for more"
         )
     return draws
 
 
 def read_key(key: Any) -> Array:
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.asarray(key))
     if not (
         isinstance(key, jax.Array)
         and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

@@ -61,8 +61,8 @@ def error_grid(
     the first p columns of `tikhonov`. `batch_size` and `progress` are as in `sweep`.
 
     >>> designs, means = X.reshape(2, 10, 5), mean.reshape(2, 10)
-    >>> grid = ridge.error_grid(designs, means, [0.1, 1.0], ps=[1, 3, 5], noise_var=0.01, test=population)
-    >>> grid.test.shape
+    >>> given = dict(ps=[1, 3, 5], noise_var=0.01, test=population)
+    >>> ridge.error_grid(designs, means, [0.1, 1.0], **given).test.shape
     (2, 3, 2)
     """
     X, mean = as_array("X", X), as_array("mean", mean)

@@ -16,7 +16,7 @@ from jaxridge._results import label_field, pytree, static_field
 class Best:
     """For each draw, the cell with the lowest test error summed over targets: `(draws,)` each.
 
-    >>> ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).best()
+    >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).best()
     Best(p=int32[4], lam=float32[4], test=float32[4])
     """
 
@@ -56,7 +56,7 @@ class GridErrors(Errors):
     Only the five fields are leaves, so `jax.tree.map` treats them alike. The labels `lams` and
     `draws` are therefore None after a transformation; methods that need `lams` then take it.
 
-    >>> result = ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
+    >>> result = ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
     >>> result.dims, result.ps, result.draws
     (('draw', 'p', 'lam'), (1, 2), range(0, 4))
     """
@@ -87,7 +87,7 @@ class GridErrors(Errors):
     def to_xarray(self, lams: Any = None) -> Any:
         """An `xarray.Dataset` of the five fields. Needs the `xarray` extra.
 
-        >>> result = ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=4)
+        >>> result = ridge.sweep(key, model, n=30, ps=[1, 2], lams=[1.0], draws=4)
         >>> result.to_xarray().test.sel(p=2).mean("draw").dims
         ('lam',)
         """

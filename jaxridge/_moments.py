@@ -106,8 +106,11 @@ class Moments:
         cross = arrays["cov_xy"].shape
         require_axes("cov_xy", cross, "p,", "p, q")
         p, targets = cross[0], cross[1:]
-        shapes = dict(mean_x=[(p,)], cov_x=[(p, p)], mean_y=[targets], var_y=[targets])
-        for name, allowed in {**shapes, "noise_var": [(), targets]}.items():
+        shapes: dict[str, list[Shape]] = dict(
+            mean_x=[(p,)], cov_x=[(p, p)], mean_y=[targets], var_y=[targets]
+        )
+        shapes["noise_var"] = [(), targets]
+        for name, allowed in shapes.items():
             require_shape(name, arrays[name].shape, allowed, f"cov_xy has shape {cross}")
         dtype = working_dtype(arrays["cov_x"], arrays["cov_xy"])
         if is_traced(arrays):
@@ -394,7 +397,8 @@ def _merge(*pair: Moments) -> Moments:
         roots = [root if root.mass is None else root.reduced() for root in roots]
     x, y, mass = jax.tree.map(lambda *x: jnp.concatenate(x), *[(r.x, r.y, r.mass) for r in roots])
     rowless = [
-        replace(m, root=r._replace(x=0, y=0, mass=0)) for m, r in zip(pair, roots, strict=True)
+        replace(m, root=r._replace(x=r.rest, y=r.rest, mass=None))
+        for m, r in zip(pair, roots, strict=True)
     ]
     parts = jax.tree.map(lambda *x: jnp.stack(x), *rowless)
     parts = replace(parts, root=parts.root._replace(x=x, y=y, mass=mass))
@@ -419,6 +423,7 @@ def training_design(
     design = factored(problem, None if lam is None else lam / len(root.x))
     design = replace(design, total=design.total / len(root.x), slack=root.slack_xx)
     maps = design.maps()
+    assert root.slack_xy is not None
     return design, matmul(maps.read.T, root.y) + matmul(maps.right.T, root.slack_xy), *centres
 
 

@@ -5,7 +5,7 @@ w = eₖ − R m and a pivot δ, and R += w wᵀ/δ. λ is the last axis of ever
 operation is a long vector or a matrix product, and the loop has no solver call.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,7 @@ def _add_columns(state: _State, first: int, nested: Nested, rho: Array) -> tuple
     (m, b), tau, targets = C.shape, (1 - rho)[None], nested.targets
     couplings, shared = matmul(C.T, C), jnp.concatenate([C, F, matmul(y.T, C)])
 
-    def step(state: _State, column: tuple[Array, Array]) -> tuple[_State, Array]:
+    def step(state: _State, column: tuple[Array, Any]) -> tuple[_State, Array]:
         coupling, unit = column
         # Updating with the previous column keeps XLA from recomputing w for every entry of R.
         R = state.inverse + state.scaled_last[:, None] * state.last[None]

@@ -23,6 +23,9 @@ from jaxridge._inverse import Inverse, logdet_change, trace, trace_of_sandwich
 from jaxridge._linalg import matmul, weigh
 from jaxridge._products import apply
 
+# For this many, a second projection costs next to nothing and gains a digit in tiny residuals.
+_FEW_TARGETS = 16
+
 
 @jax.custom_jvp
 def _shrink(a: Array, stiffness: Array) -> Array:
@@ -76,7 +79,11 @@ class Residuals(NamedTuple):
         leverages = maps.write * maps.read
         diagonal = 1 - leverages.sum(1) - (weights / weights.sum() if centres else 0)
         vanishes = (dimensions <= 0) & (weights > 0) & design.spectral
-        outside = jnp.where(vanishes[:, None], 0, frozen_y - matmul(maps.write, along))
+        outside = frozen_y - matmul(maps.write, along)
+        if design.spectral and y.shape[1] <= _FEW_TARGETS:
+            missed = weigh(alive, matmul(maps.read.T, outside))
+            along, outside = along + missed, outside - matmul(maps.write, missed)
+        outside = jnp.where(vanishes[:, None], 0, outside)
         diagonal = jnp.where(vanishes, 0, jnp.maximum(diagonal, 0))
         return cls(
             design,

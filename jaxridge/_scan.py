@@ -67,10 +67,8 @@ def scan(
         fraction = jnp.linspace(0, 1, search.points, dtype=start.dtype)[:, None]
         levels = first[None] * (1 - fraction) + last[None] * fraction
     else:
-        inner = (
-            jnp.asarray(SCAN[1:-1], start.dtype)[:, None]
-            + search.per_problem(jnp.mean, 0 * start)[None]
-        )
+        problems = len(start) if search.separate else 1
+        inner = jnp.tile(SCAN[1:-1, None].astype(start.dtype), (1, problems))
         levels = jnp.concatenate(
             [search.per_problem(jnp.min, low)[None], inner, search.per_problem(jnp.max, high)[None]]
         )
@@ -92,21 +90,14 @@ def scan(
     slope = slopes[:-1] + bend * gaps[:-1] / 2
     dip = (slopes[:-1] <= 0) & (slopes[1:] >= 0) & (bend > 0) & jnp.isfinite(bend)
     shift = jnp.pad(jnp.where(dip, -slope / bend, 0), ((1, 1), (0, 0)))
-    gain = jnp.where(dip, slope**2 / (2 * bend), 0)
-    gain = jnp.minimum(
-        gain,
-        jnp.where(
-            dip,
-            jnp.minimum(-slopes[:-1], slopes[1:]) * gaps[1:] + jnp.abs(usable[1:-1]) / 20,
-            0,
-        ),
-    )
+    # Capped, since one steep wall makes a parabola promise too much.
+    gain = jnp.where(dip, jnp.minimum(slope**2 / (2 * bend), jnp.abs(usable[1:-1]) / 20), 0)
     index = jnp.argmin(usable - jnp.pad(gain, ((1, 1), (0, 0))), axis=0)
 
     # A loss that is flat all the way to a bound has no minimum inside.
-    lowest, last = usable.min(0), len(levels) - 1
+    lowest, end = usable.min(0), len(levels) - 1
     flat = usable <= (lowest + 16 * search.loss_epsilon * jnp.abs(lowest))[None]
-    index = jnp.where(flat[-1], last, jnp.where(flat[0], 0, index))
+    index = jnp.where(flat[-1], end, jnp.where(flat[0], 0, index))
     begin = index
     if not search.separate:
         # Coupled λ may yet gain by parting, but only where the loss has a slope.
@@ -114,7 +105,7 @@ def scan(
         begin = jnp.where(
             flat[-1],
             jnp.argmax(near, 0),
-            jnp.where(flat[0], last - jnp.argmax(near[::-1], 0), index),
+            jnp.where(flat[0], end - jnp.argmax(near[::-1], 0), index),
         )
 
     def pick(x: Array, index: Array) -> Array:

@@ -38,7 +38,8 @@ def require_room(what: str, size: int, advice: str) -> None:
     room = device_memory()
     if size > 0.8 * room:
         raise ResultTooLarge(
-            f"{what} would take {size / 2**30:,.1f} GiB, but the device has {room / 2**30:,.1f} GiB. {advice}"
+            f"{what} would take {size / 2**30:,.1f} GiB, "
+            f"but the device has {room / 2**30:,.1f} GiB. {advice}"
         )
 
 
@@ -93,7 +94,7 @@ def run_chunks(
     from tqdm.auto import tqdm  # slow to import, and idle under jit
 
     # These settings are per thread.
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
 
     def in_thread(start: int) -> T:
         with jax.enable_x64(x64), jax.default_device(device):
@@ -121,7 +122,8 @@ def run_chunks(
                 ):
                     pending.append((start, pool.submit(in_thread, start)))
                     if schedule.threads == 1:
-                        break  # the consumer's calls on a mesh must not interleave with the next chunk's
+                        # On a mesh, the consumer's calls must not interleave with the next chunk's.
+                        break
                 if not pending:
                     return
                 start, future = pending.popleft()
@@ -153,4 +155,4 @@ def join_chunks(chunks: Iterable[tuple[int, int, T]], draws: int) -> T:
                 wholes[i][start : start + count] = np.asarray(part)[:count]
             else:
                 wholes[i] = _write(wholes[i], part[:count], np.int32(start))
-    return structure.unflatten(jax.device_put(wholes, may_alias=True))
+    return jax.tree.unflatten(structure, jax.device_put(wholes, may_alias=True))

@@ -28,7 +28,7 @@ _PILOT = range(7)
 class Summary:
     """A `Tally` of the training and of the test error, and the `Best` cell of each of `draws`.
 
-    >>> ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+    >>> ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
     Tally(count=50, mean=float32[2,1])
     """
 
@@ -47,7 +47,7 @@ class Summary:
         """The summary of both runs: the same model and grid, with other draws or another key.
 
         >>> first, second = (
-        ...     ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=draws)
+        ...     ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=draws)
         ...     for draws in (range(50), range(50, 100))
         ... )
         >>> int(first.merge(second).test.count)
@@ -77,7 +77,7 @@ class Summary:
     def to_xarray(self, quantiles: Any = (0.05, 0.25, 0.5, 0.75, 0.95)) -> Any:
         """An `xarray.Dataset` of means, standard errors, quantiles and the best cells.
 
-        >>> summary = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50)
+        >>> summary = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50)
         >>> summary.to_xarray().test_quantile.dims
         ('quantile', 'p', 'lam')
         """
@@ -114,7 +114,7 @@ def sweep_summary(
     It holds 6 KiB for each (p, λ, target), or next to nothing with `quantiles=False`, and four
     numbers for each draw.
 
-    >>> summary = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50)
+    >>> summary = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50)
     >>> summary.test.median.shape, summary.best.p.shape
     ((2, 1), (50,))
     """
@@ -151,8 +151,9 @@ def sweep_summary(
         )
     numbers = jnp.arange(grid.draws.start, grid.draws.stop, grid.draws.step, dtype=jnp.int32)
     runs = jax.random.key_data(job.sampler.key)[None], jnp.array([total], jnp.int32)
+    train, tested = _join_devices(tallies)
     return Summary(
-        *_join_devices(tallies), best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims
+        train, tested, best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims
     )
 
 

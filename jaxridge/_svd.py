@@ -35,7 +35,7 @@ class Svd(NamedTuple):
 def decompose(Z: Array, norms: Array | None = None) -> Svd:
     """`norms` are the columns' norms before any projection that left rounding in them."""
     wide = Z.shape[1] > Z.shape[0]
-    if norms is not None or not worth_a_gram_matrix(*Z.shape, _LEAST_WORK):
+    if norms is not None or not worth_a_gram_matrix(len(Z), Z.shape[1], _LEAST_WORK):
         return _by_reflections(Z, norms)
     product = outer(Z) if wide else gram(Z)
     # Dead columns, or rows, are common. A negative diagonal keeps them apart in the spectrum.

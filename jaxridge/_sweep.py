@@ -48,7 +48,7 @@ class Sweep(NamedTuple):
     def scan(
         self, step: Callable[[Any, Array], tuple[Any, Any]], carry: Any = None
     ) -> tuple[Any, Any]:
-        """Run `step(carry, start)` over the chunks under a trace, and join what it gives per draw."""
+        """Scan `step(carry, start)` over the chunks, and join what it gives per draw."""
         draws = len(self.grid.draws)
         starts = jnp.arange(0, draws, self.grid.schedule.chunk, dtype=jnp.int32)
         carry, parts = lax.scan(jax.checkpoint(step, prevent_cse=False), carry, starts)
@@ -126,7 +126,7 @@ def sweep(
     is chosen from the shapes. An eager call uses all local devices unless given a `mesh`, and
     shows a progress bar in a terminal or notebook unless `progress` says otherwise.
 
-    >>> ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).test.shape
+    >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).test.shape
     (4, 2, 2)
     """
     job = read_sweep(
@@ -163,7 +163,7 @@ def sweep_chunks(
 
     Save them as you like, and resume with `draws=range(chunk.draws.stop, total)`.
 
-    >>> chunks = ridge.sweep_chunks(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
+    >>> chunks = ridge.sweep_chunks(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
     >>> [i for chunk in chunks for i in chunk.draws]
     [0, 1, 2, 3]
     """

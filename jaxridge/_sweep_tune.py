@@ -43,7 +43,7 @@ def sweep_tune(
 
     The fields are `(draws, len(ps))`, and there is no `history`.
 
-    >>> ridge.sweep_tune(jax.random.key(0), model, n=30, ps=[1, 2], draws=4).lam.shape
+    >>> ridge.sweep_tune(key, model, n=30, ps=[1, 2], draws=4).lam.shape
     (4, 2)
     """
     stand_in = np.ones(_LIKE_A_GRID_OF, np.float32)

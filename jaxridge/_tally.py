@@ -49,7 +49,7 @@ def _add_exactly(total: Array, term: Array) -> Array:
 class Tally:
     """Statistics over draws for every cell, each `(len(ps), len(lams))`, plus `(q,)`.
 
-    >>> tally = ridge.sweep_summary(jax.random.key(0), model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+    >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
     >>> tally.mean.shape, tally.quantile(jnp.array([0.1, 0.5, 0.9])).shape
     ((2, 1), (3, 2, 1))
     """

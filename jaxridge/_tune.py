@@ -21,7 +21,7 @@ from jaxridge._scan import SCAN, Search, points_between, scan
 
 
 class History(NamedTuple):
-    """The scan and the first steps of the descent. Several coupled λ appear as their geometric mean."""
+    """The scan and the descent's first steps. Coupled λ appear as their geometric mean."""
 
     scan_lam: Array
     scan_loss: Array
@@ -141,7 +141,7 @@ def _read_bounds(bounds: Any, init: Any, flat: Array) -> tuple[Array, Array]:
     ends = np.exp(SCAN[[0, -1]]).astype(flat.dtype)
     if bounds is None:
         bounds = ends
-    if not np.iterable(bounds) or len(bounds) != 2:
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds must be a pair (low, high), not {bounds!r}")
 
     def spread(bound: Any, default: Any) -> Any:

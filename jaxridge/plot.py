@@ -128,7 +128,7 @@ def error_curves(
     of X. For `errors` over `lams`, `(L,)`, pass `error_spread` of one target as `spread` to show
     one standard deviation over the training noise.
 
-    >>> result = ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
+    >>> result = ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
     >>> plot.error_curves(result, lam=0.1).get_xlabel()
     'number of features p'
     """
@@ -150,7 +150,8 @@ def error_curves(
     if spread is not None:
         if np.shape(spread) != cells.lams.shape or isinstance(result, GridErrors | Summary):
             raise ValueError(
-                f"spread has shape {np.shape(spread)}, but it goes with `errors` of one target over lams"
+                f"spread has shape {np.shape(spread)}, "
+                "but it goes with `errors` of one target over lams"
             )
         width = np.asarray(spread)[None][index]
         label = "± 1 s.d. over the training noise"
@@ -201,7 +202,7 @@ def bias_variance(
 def heat_map(result: GridErrors | Summary, *, lams: Any = None, ax: Axes | None = None) -> Axes:
     """The median test error over (p, λ), with the best λ for each p traced. λ = 0 is left out.
 
-    >>> result = ridge.sweep(jax.random.key(0), model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
+    >>> result = ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
     >>> plot.heat_map(result).get_ylabel()
     'λ'
     """
@@ -217,18 +218,19 @@ def heat_map(result: GridErrors | Summary, *, lams: Any = None, ax: Axes | None 
 
     # The peak near p = n would take all the colours from the valley.
     least = error[error > 0].min()
-    norm = LogNorm(least, max(np.quantile(error, 0.9), 1.01 * least))
+    most = max(np.quantile(error, 0.9), 1.01 * least)
+    norm = LogNorm(least, most)
     mesh = ax.pcolormesh(
         edges(ps), np.exp(edges(np.log(lams))), error.T, norm=norm, cmap="viridis_r"
     )
     label = f"test error, median of {cells.draws:,} draws of X" if cells.draws > 1 else "test error"
     bar = ax.figure.colorbar(mesh, ax=ax, label=label, extend="max")
-    if norm.vmax < 10 * norm.vmin:  # type: ignore[operator]
+    if most < 10 * least:
         bar.minorticks_off()
         bar.set_ticks(
-            ticks := np.geomspace(norm.vmin, norm.vmax, 5).tolist(),
+            ticks := np.geomspace(least, most, 5).tolist(),
             labels=[f"{x:.3g}" for x in ticks],
-        )  # type: ignore[arg-type]
+        )
     row, column = np.unravel_index(error.argmin(), error.shape)
     ax.plot(ps, lams[error.argmin(1)], color="C3", label="best λ for each p")
     ax.plot(

@@ -4,7 +4,7 @@ They use scikit-learn's scale, `alpha = n * lam`, and return NumPy arrays. float
 computed in float32 and all other data in float64, whatever JAX's x64 flag says.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -222,6 +222,8 @@ def _select(
     per_target: bool,
 ) -> tuple[Array, Array, Fit]:
     """The best λ, or its place in `lams`, its score, and the fit."""
+    score: Callable[..., Array]
+    refit: Callable[..., Fit]
     if plan is None:
         design = factor(X, intercept=intercept, weights=weights)
         score, refit = partial(loo, design, y), partial(fit, design, y)
