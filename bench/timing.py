@@ -29,11 +29,10 @@ def race(calls, rounds=5, budget=20.0):
         for name, call in calls.items():
             if turn and turn * best[name] > budget:
                 continue
-            time.sleep(0.1)  # lets the last call's BLAS threads stop spinning
-            began = time.perf_counter()
-            best[name] = min(best[name], seconds(call))
-            while time.perf_counter() - began < 0.05:
-                best[name] = min(best[name], seconds(call))
+            time.sleep(0.15)  # lets the last call's BLAS threads stop spinning
+            began, repeats = time.perf_counter(), 0
+            while (spent := time.perf_counter() - began) < 0.05 or (repeats < 3 and spent < 0.3):
+                best[name], repeats = min(best[name], seconds(call)), repeats + 1
     return first, best
 
 

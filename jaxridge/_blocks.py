@@ -40,6 +40,19 @@ def _row_sums(x: Array) -> Array:
     return matmul(x, jnp.ones(x.shape[-1], x.dtype))
 
 
+def _times(x: Array, matrix: Array) -> Array:
+    """Over the last axis, as one product. `einsum` may choose to transpose the large operand."""
+    return matmul(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
+
+
+def _fewer_test_rows(nested: Nested, fitted: Array, block: _Block) -> tuple[Nested, Array, _Block]:
+    """Rotate the test rows into as many as the checkpoint, the block and the targets span."""
+    points, joined = nested.points, jnp.concatenate([fitted, block.F, nested.t], 1)
+    joined = jnp.concatenate([joined[:points], _linalg.qr_triangle(joined[points:])])
+    fitted, F, t = jnp.split(joined, np.cumsum([fitted.shape[1], block.F.shape[1]]), 1)
+    return nested._replace(t=t), fitted, block._replace(F=F)
+
+
 def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Array]:
     """Add a block of columns at the anchor, where T = root rootᵀ: its U, its C and the new root.
 
@@ -105,7 +118,7 @@ def evaluate(
     y, groups, targets = matmul(nested.y.T, vectors), nested.groups(), nested.targets
     noise = None if nested.noise is None else matmul(vectors.T, matmul(nested.noise, vectors))
     residuals = (leak[:, None] * y[None])[:, :, None]
-    misses = (nested.t.T[None] - einsum("lqm,rm->lqr", gain[:, None] * y[None], fitted))[:, :, None]
+    misses = (nested.t.T[None] - _times(gain[:, None] * y[None], fitted.T))[:, :, None]
     if noise is None:
         energy = _row_sums(leak**2)[:, None]
         variances = [matmul(gain**2, _row_sums(fitted[rows].T ** 2))[:, None] for rows in groups]
@@ -122,12 +135,10 @@ def evaluate(
         W = _orthonormal_combinations(
             middle + np.eye(b, dtype=rho.dtype)[..., None] * rho[None, None]
         )
-        z = einsum("lkj,jm->lkm", W, C)
+        z = _times(W, C)
         q = passing[:, None] * z
-        f = einsum("lkj,rj->lkr", W, block.F) - einsum(
-            "lkm,rm->lkr", (tau * gain)[:, None] * z, fitted
-        )
-        noisy_q = q if noise is None else einsum("lkm,mn->lkn", q, noise)
+        f = _times(W, block.F.T) - _times((tau * gain)[:, None] * z, fitted.T)
+        noisy_q = q if noise is None else _times(q, noise)
         # Column k meets each earlier one twice and itself once.
         meetings = (np.tri(b) + np.tri(b, k=-1)).astype(rho.dtype)[None] * matmul(noisy_q, q.mT)
         so_far = np.tri(b + 1, b, k=-1, dtype=rho.dtype)
@@ -143,7 +154,7 @@ def evaluate(
             accumulate(
                 start,
                 f[..., rows],
-                gain[:, None] * einsum("lkr,rm->lkm", f[..., rows], fitted[rows]),
+                gain[:, None] * _times(f[..., rows], fitted[rows]),
             )
             for start, rows in zip(variances, groups, strict=True)
         ]
@@ -181,12 +192,11 @@ def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[To
         anchor_leak, vectors = _diagonalise(size, rows, root, first)
         leaked = rho[:, None] * anchor_leak[None]
         gain = 1 / (1 - anchor_leak[None] + leaked)
-        before = Checkpoint(
-            vectors, matmul(fitted[:test_rows, :rows], vectors), gain, leaked * gain
-        )
-        found = evaluate(
-            part, before, rho, _Block(block.C[:rows], block.F[:test_rows]) if plan.borders else None
-        )
+        fitted, block = fitted[:test_rows, :rows], _Block(block.C[:rows], block.F[:test_rows])
+        if plan.test_rows(reach) < reach:
+            part, fitted, block = _fewer_test_rows(part, fitted, block)
+        before = Checkpoint(vectors, matmul(fitted, vectors), gain, leaked * gain)
+        found = evaluate(part, before, rho, block if plan.borders else None)
         return found._replace(
             residual=found.residual + residual[None, :, None],
             energy=found.energy + nested.noise_diagonal()[rows:].sum(),

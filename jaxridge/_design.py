@@ -200,7 +200,7 @@ def factored(source: Problem | Design, lam: Array | None = None) -> Design:
     """Factor unless that is done. A single `lam` permits a basis that serves it alone."""
     if isinstance(source, Design):
         return source
-    rows, centre = centred(source.X, source.weights, source.centres)
+    rows, centre = source.centred()
     total = source.total_weight()
     frozen = lax.stop_gradient((rows, source.weights, source.tikhonov))
     spectral = True

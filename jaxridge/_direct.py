@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxridge._autodiff import graft
 from jaxridge._basis import penalty_gram
-from jaxridge._centring import Table, centred
+from jaxridge._centring import Table
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
 from jaxridge._linalg import any_in_batch, epsilon, fall_back, matmul, sqrt_or_none, weigh
 from jaxridge._problem import Problem
-from jaxridge._products import cross_products, outer
+from jaxridge._products import outer
 
 # Each step of refinement multiplies the error by about epsilon × condition, at most this.
 _WORST_CONTRACTION = 0.01
@@ -42,7 +42,7 @@ def _refined(factor: Cholesky, x: Array, residual: Callable[[Array], Array]) -> 
 
 def _descent(problem: Problem, a: Array, y: Array | int, b: Array) -> Array:
     """XᵀW(y − Xb) − aΓᵀΓb. It centres X itself, so that only its callers store a copy."""
-    X, gamma = centred(problem.X, problem.weights, problem.centres)[0], problem.tikhonov
+    X, gamma = problem.centred()[0], problem.tikhonov
     diagonal = gamma is None or gamma.ndim == 1
     pull = weigh(gamma, weigh(gamma, b)) if diagonal else matmul(gamma.T, matmul(gamma, b))  # type: ignore[union-attr, arg-type]
     return matmul(X.T, weigh(problem.weights, y - matmul(X, b))) - a * pull
@@ -50,13 +50,7 @@ def _descent(problem: Problem, a: Array, y: Array | int, b: Array) -> Array:
 
 def _primal(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
     frozen, target, penalty = lax.stop_gradient((problem, y, a))
-    values = frozen.X.values if problem.centres else frozen.X.absolute()
-    centre = centred(Table(values), frozen.weights, problem.centres)[1]
-
-    def prepare(rows: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        return weigh(rows[2], Table(rows[0]).relative_to(centre)), weigh(rows[2], rows[1])
-
-    data, moment = cross_products(prepare, (values, target, sqrt_or_none(frozen.weights)))
+    data, moment = frozen.cross_products(target)
     factor = cholesky(data + penalty * penalty_gram(frozen.tikhonov, data))
 
     def solver(_: object, b: Array) -> Array:
@@ -66,7 +60,7 @@ def _primal(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[]
         value = _refined(
             factor, factor.solve(moment), lambda x: _descent(frozen, penalty, target, x)
         )
-        rows, _ = centred(problem.X, problem.weights, problem.centres)
+        rows, _ = problem.centred()
         live = replace(problem, X=Table(rows), intercept="none")
         right_side = graft(moment, matmul(rows.T, weigh(problem.weights, y)))
         smooth = lax.custom_linear_solve(
@@ -80,7 +74,7 @@ def _primal(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[]
 def _dual(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
     """coef = Γ⁻²XᵀW α, where (K W + a) α = y and K = XΓ⁻²Xᵀ."""
     n, weights, tikhonov = len(y), problem.weights, problem.tikhonov
-    rows = centred(problem.X, weights, problem.centres)[0]
+    rows = problem.centred()[0]
     scaled = rows if tikhonov is None else rows / tikhonov[None]
     kernel = outer(scaled)
     # Centring makes K singular. Adding a constant mends that and leaves α as it is.

@@ -63,7 +63,7 @@ def fit_flat(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, Array, A
         design = factored(X)
         targets, centre_y = design.centred_targets(y)
         return coefficients(design, targets, design.total * lam), design.centre, centre_y
-    centre_x = centred(X.X, X.weights, X.centres)[1]
+    centre_x = X.centred()[1]
     targets, centre_y = centred(y.as_matrix(), X.weights, X.centres)
     a = X.total_weight() * lam
 

@@ -117,7 +117,7 @@ def _rotate(problem: Problem, rows: Array, y: Array, by_row: Array | None) -> _R
 def by_kernel(draw: Draw, lams: Array, plan: Plan, carefully: bool = False) -> tuple[Cells, Array]:
     """The cells, and whether to doubt them. `draw.test` comes from `as_triangle`."""
     problem, total = leading_columns(draw.problem, plan.columns), draw.problem.total_weight()
-    rows, centre_x = centred(problem.X, problem.weights, problem.centres)
+    rows, centre_x = problem.centred()
     y, centre_y = centred(draw.mean.as_matrix(), problem.weights, problem.centres)
     by_row = draw.noise_var.ndim == draw.mean.values.ndim
     rotated = _rotate(problem, rows, y, draw.noise_var if by_row else None)

@@ -52,14 +52,21 @@ class Plan(NamedTuple):
         start = self.starts[block]
         return max(1, min(start, self.rows)), min(start + self.width * self.borders, self.columns)
 
+    def test_rows(self, reach: int) -> int:
+        """Far past the interpolation peak, a QR pays for itself by leaving fewer test rows."""
+        spanned = self.rows + self.width + self.targets
+        pays = self.borders and reach > 1.6 * spanned and self.lanes * self.width > 3 * spanned
+        return spanned if pays else reach
+
     def block_cost(self, block: int) -> float:
         size, r = self.padded_size(block)
         m, b, q = min(r, self.rows), self.width, self.targets
+        rotating, r = (r * self.test_rows(r) ** 2 / 9) * (self.test_rows(r) < r), self.test_rows(r)
         checkpoint = 20_000 + 55 * size**2 + 0.06 * size**3 + m * r * (m + self.lanes * q) / 35
         cell = (
             0.25 * b * b + (2 * m * r + b * (3 * m + r)) / 35 + (m + r) * (1 + q) * (b / 25 + 0.7)
         )
-        return checkpoint + self.borders * b * (self.lanes + 2) * cell
+        return checkpoint + rotating + self.borders * b * (self.lanes + 2) * cell
 
     def cost(self) -> float:
         """Of one draw's pass over the lanes."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge._centring import Table, to_table
+from jaxridge._centring import Table, centred, to_table
 from jaxridge._checks import (
     Shape,
     as_array,
@@ -16,6 +16,8 @@ from jaxridge._checks import (
     require_shape,
     working_dtype,
 )
+from jaxridge._linalg import sqrt_or_none, weigh
+from jaxridge._products import cross_products
 from jaxridge._results import pytree, static_field
 
 # Up to this many columns, a wide design with a traced diagonal Γ may hold unpenalised columns.
@@ -62,6 +64,19 @@ class Problem:
         return (
             jnp.asarray(self.shape[0], self.dtype) if self.weights is None else self.weights.sum()
         )
+
+    def centred(self) -> tuple[Array, Array]:
+        return centred(self.X, self.weights, self.centres)
+
+    def cross_products(self, y: Array) -> tuple[Array, Array]:
+        """XᵀWX and XᵀWy of the centred rows, without storing them. Not smooth at weight zero."""
+        values = self.X.values if self.centres else self.X.absolute()
+        centre = centred(Table(values), self.weights, self.centres)[1]
+
+        def prepare(rows: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+            return weigh(rows[2], Table(rows[0]).relative_to(centre)), weigh(rows[2], rows[1])
+
+        return cross_products(prepare, (values, y, sqrt_or_none(self.weights)))
 
     def checked_inputs(self) -> dict[str, Any]:
         return {"X": self.X, "weights": self.weights, "tikhonov": self.tikhonov}

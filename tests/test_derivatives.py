@@ -191,3 +191,18 @@ def test_a_singular_test_covariance_has_the_derivative_of_the_printed_formula():
     np.testing.assert_allclose(
         jax.grad(risk)(cov), np.outer(G @ y, G @ y) + 0.5 * G @ G.T, atol=1e-12
     )
+
+
+def test_matrices_of_a_very_tall_design():
+    X, _, _ = problem("gram")
+    arrays = dict(
+        X=jnp.asarray(X.reshape(-1, 5)), lam=jnp.asarray(0.2), weights=jnp.arange(1500.0) % 3
+    )
+
+    def pair(at):
+        G, R, _, Xc = oracle.parts(**at, xp=jnp)
+        condition = jnp.sqrt(jnp.max(jnp.diag(R) * jnp.diag(jnp.linalg.inv(R))))
+        return [ridge.shrinkage(**at), ridge.condition_number(**at)], [G @ Xc, condition]
+
+    jax.tree.map(np.testing.assert_allclose, *pair(arrays))
+    assert_same_derivatives(pair, arrays, random_direction(arrays))
