@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge import _linalg
-from jaxridge._linalg import matmul
+from jaxridge._linalg import matmul, tied_to
 
 # Below this many multiply-adds a Gram matrix saves less than its extra code takes to compile.
 _LEAST_WORK = 20_000
@@ -65,4 +65,4 @@ def _largest_eigenvalue(apply: Callable[[Array], Array], like: Array) -> Array:
         return apply(v) * lax.rsqrt((v**2).sum())
 
     start = np.random.default_rng(0).normal(size=like.shape).astype(like.dtype)
-    return jnp.sqrt((lax.fori_loop(0, 3, step, jnp.asarray(start)) ** 2).sum())
+    return jnp.sqrt((lax.fori_loop(0, 3, step, tied_to(like, start)) ** 2).sum())

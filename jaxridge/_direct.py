@@ -15,21 +15,23 @@ from jaxridge._linalg import any_in_batch, epsilon, fall_back, matmul, sqrt_or_n
 from jaxridge._problem import Problem
 from jaxridge._products import outer
 
-# Each step of refinement multiplies the error by about epsilon × condition, at most this.
-_WORST_CONTRACTION = 0.01
+
+def _refinable(x: Array) -> float:
+    """The largest condition that is safely below that of a singular, rounded Gram matrix."""
+    return 1e4 if x.dtype == jnp.float32 else 1e10
 
 
 def coefficients(problem: Problem, y: Array, a: Array, careful: Callable[[], Array]) -> Array:
     """`(p, q)` for centred `y`. `careful` takes over if the Gram matrix is too coarse."""
     factor, solve = (_dual if problem.dual else _primal)(problem, y, a)
-    unsafe = (factor.condition * epsilon(a) > _WORST_CONTRACTION) & ~jnp.isnan(a)
+    unsafe = (factor.condition > _refinable(a)) & ~jnp.isnan(a)
     return fall_back(unsafe, jax.checkpoint(careful), solve)
 
 
 def _refined(factor: Cholesky, x: Array, residual: Callable[[Array], Array]) -> Array:
     """Win back the digits that the Gram matrix lost, with residuals taken from the rows."""
-    contraction = jnp.where(jnp.isfinite(factor.condition), factor.condition * epsilon(x), 0)
-    contraction = jnp.minimum(contraction, _WORST_CONTRACTION)
+    # Each step multiplies the error by about this.
+    contraction = jnp.minimum(factor.condition, _refinable(x)) * epsilon(x)
 
     def unfinished(state: tuple[Array, Array]) -> Array:
         return any_in_batch(state[1] > condition_limit(x) * epsilon(x))

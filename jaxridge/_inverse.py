@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import derivative_only, graft
-from jaxridge._linalg import einsum, matmul
+from jaxridge._linalg import einsum, matmul, tied_to
 from jaxridge._products import apply
 
 
@@ -33,7 +33,7 @@ class Inverse(NamedTuple):
         def scale(_: object, b: Array) -> Array:
             return self.diagonal * b
 
-        B = jnp.broadcast_to(B, (len(self.a), *B.shape[-2:]))
+        B = tied_to(self, jnp.broadcast_to(B, (len(self.a), *B.shape[-2:])))
         return lax.custom_linear_solve(pencil, B, scale, scale)
 
     def dense(self) -> Array:

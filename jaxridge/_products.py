@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._chunks import even_size
-from jaxridge._linalg import matmul
+from jaxridge._linalg import matmul, tied_to
 
 # XLA has no symmetric product. Panels this wide skip most of one triangle at full speed.
 _PANEL = 160
@@ -81,7 +81,7 @@ def cross_products(prepare: Callable[[Any], tuple[Array, Array]], rows: Any) -> 
         zeros = jax.tree.map(
             jnp.zeros_like, jax.eval_shape(lambda rows: products(*prepare(rows)), rows)
         )
-        panels, moment = lax.fori_loop(0, -(-n // size), add_block, zeros)
+        panels, moment = lax.fori_loop(0, -(-n // size), add_block, tied_to(rows, zeros))
     return _mirrored(panels), moment
 
 

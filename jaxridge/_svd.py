@@ -71,7 +71,9 @@ def column_norms(Z: Array) -> Array:
 
 
 def _tolerance(Z: Array) -> float:
-    return epsilon(Z) * (4 + max(Z.shape) ** 0.25 + min(Z.shape) ** 0.5)
+    # Double precision has digits to spare for a margin.
+    margin = 1 if Z.dtype == jnp.float32 else 8
+    return margin * epsilon(Z) * (8 + max(Z.shape) ** 0.25 + 2.5 * min(Z.shape) ** 0.5)
 
 
 def _by_reflections(Z: Array, norms: Array | None) -> Svd:

@@ -37,14 +37,12 @@ if mesh is None:
     np.testing.assert_allclose(traced.test.median, summary.test.median, rtol=1e-3)
 
     X, y, _ = model.sample(key, 30)
-    split, whole = jax.P("rows"), jax.P()
 
     def local(X, y):
-        return jax.lax.all_gather(ridge.Moments.from_samples(X, y), "rows").pooled()
+        return jax.tree.map(lambda x: x[None], ridge.Moments.from_samples(X, y))
 
     rows = jax.sharding.Mesh(jax.devices(), ("rows",))
-    moments = jax.jit(
-        jax.shard_map(local, mesh=rows, in_specs=split, out_specs=whole, check_vma=False)
-    )(X, y)
+    split = dict(mesh=rows, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    moments = jax.jit(jax.shard_map(local, **split))(X, y).pooled()
     np.testing.assert_allclose(moments.fit(0.1).coef, ridge.fit(X, y, 0.1).coef, atol=1e-5)
 print("agreed")

@@ -177,3 +177,12 @@ def test_the_condition_number_warns_where_float32_fails():
     read = jax.jit(ridge.condition_number)
     assert read(jnp.asarray(X * [1e6, 1e-6, 1e-6, 1e-6, 1e6], "float32"), 0.05) > 1e6
     assert read(X.astype("float32"), 0.05) < 10 and read(X.astype("float32"), 0.0) == np.inf
+
+
+@pytest.mark.parametrize(("n", "p"), [(5000, 4), (300_000, 3), (20_000, 200)])
+def test_a_full_set_of_dummy_variables(n, p):
+    """Rounding on repeated values adds up, and must not make the null direction pass for data."""
+    X = np.eye(p, dtype="float32")[np.sort(np.random.default_rng(0).integers(0, p, n))]
+    effects = np.linspace(-1, 1, p, dtype="float32")
+    for fit in (ridge.fit(X, X @ effects, 0), ridge.Moments.from_samples(X, X @ effects).fit(0)):
+        np.testing.assert_allclose(fit.coef, effects, atol=1e-4)
