@@ -52,19 +52,24 @@ def five_folds():
     import himalaya.ridge
 
     row = table("Five folds", "(n, p, q, λ)", "jaxridge", "first call", "himalaya", "ratio")
-    for shape in SHAPES:
+    # himalaya forms a test × train matrix for every λ, which takes minutes at 20,000 rows.
+    for shape in [SHAPES[0], (8000, 500, 1, 50), *SHAPES[2:]]:
         X, y, alphas = data(*shape)
         ours = RidgeCV(alphas, cv=5, alpha_per_target=True)
         solver = (
             himalaya.kernel_ridge.KernelRidgeCV if shape[1] > shape[0] else himalaya.ridge.RidgeCV
         )
-        theirs = solver(alphas, fit_intercept=True, cv=5)
+        theirs = solver(
+            alphas,
+            fit_intercept=True,
+            cv=5,
+            solver_params=dict(n_alphas_batch=10 if shape[0] > 1000 else None),
+        )
         calls = {
             name: lambda m=m, X=X, y=y: m.fit(X, y) and None
             for name, m in (("ours", ours), ("theirs", theirs))
         }
-        first, best = race(calls, budget=5)
-        # himalaya keeps the same alpha on the smaller training sets too.
+        first, best = race(calls, budget=2)
         require_agreement(np.median(ours.alpha_), np.median(theirs.best_alphas_), 0.2, "five folds")
         row(
             shape,

@@ -13,6 +13,8 @@ from jaxridge._optimizers import bracketed_secant, cautious_lbfgs
 from jaxridge._scan import Search, Valley
 
 _STEPS_KEPT = 32
+# Of the loss, in one step of L-BFGS.
+_NEGLIGIBLE_GAIN = 1e-9
 
 
 class Descent(NamedTuple):
@@ -43,6 +45,7 @@ def descend(search: Search, closure: list, valley: Valley, low: Array, high: Arr
     by_slope = search.separate and search.optimizer is None
     precision = eps**0.5 / 10 if by_slope else eps**0.5 * (1 + jnp.sqrt(size))
     flat_enough = precision + 4 * eps * size
+    settles = max(eps, _NEGLIGIBLE_GAIN) if not search.separate and search.optimizer is None else 0
 
     def inward(position: Array, slope: Array) -> Array:
         return jnp.where(
@@ -73,6 +76,11 @@ def descend(search: Search, closure: list, valley: Valley, low: Array, high: Arr
         moved = search.per_problem(jnp.max, jnp.abs(position - state.previous[0]))
         if search.separate:
             arrived |= (moved <= precision) & (by_slope | (slope * state.previous[1] < 0))
+        if settles:
+            # A λ on its way to zero or infinity gains ever less, and would never arrive.
+            arrived |= (state.step > 2) & (
+                jnp.abs(state.loss - value) <= settles * (jnp.abs(value) + valley.curvature)
+            )
         slack = jnp.where(arrived, eps**0.75 * (jnp.abs(state.loss) + valley.curvature), 0)
         better = ~state.stopped & jnp.isfinite(value) & (value <= state.loss + slack)
         stuck = (moved == 0) | ~sound

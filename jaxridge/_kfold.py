@@ -19,7 +19,7 @@ from jaxridge._fitted import Fit
 from jaxridge._linalg import einsum, matmul
 from jaxridge._moments import Moments, moments_of, pool, training_design
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
-from jaxridge._root import Root
+from jaxridge._root import Root, triangulate
 from jaxridge._splits import FoldPlan, read_folds
 
 NO_WEIGHT = "some split in folds has no weight to train on, or no split has weight to test on"
@@ -150,8 +150,9 @@ class _Folds:
         if self.groups is None:
             x, y, weights = self.take(rows)
             ratio = self.total / weights.sum()
+            plain = problem.weights is None and self.plan.equal_trains
             design = factored(
-                replace(problem, X=x, weights=weights),
+                replace(problem, X=x, weights=None if plain else weights),
                 None if self.lam is None else ratio * self.lam,
             )
             columns, centre_y = design.centred_targets(y)
@@ -227,6 +228,15 @@ def _kfold_predict(
     return predictions.swapaxes(0, 1).reshape(grid + y.values.shape)
 
 
+def _narrowed(problem: Problem) -> Problem:
+    """n frozen columns with the inner products of a wide design's rows, so with its scores."""
+    rows = problem.centred()[0]
+    # A constant column, which each fit centres away, keeps the centred rows independent.
+    lift = jnp.full_like(rows[:, :1], int(problem.centres) * jnp.sqrt((rows**2).sum()) / len(rows))
+    columns = jnp.concatenate([rows, lift], 1).T
+    return replace(problem, X=Table(triangulate(columns, columns[:, :0])[0].T))
+
+
 def fold_scorer(
     X: Array, y: Array, plan: FoldPlan, intercept: str, weights: Array | None, reused: bool
 ) -> tuple[Callable[..., Array], Callable[..., Fit]]:
@@ -234,7 +244,8 @@ def fold_scorer(
 
     If the score will be `reused`, every split's factors are kept.
     """
-    folds = _Folds(Problem(Table(X), weights, None, intercept, True), Table(y), plan, None)
+    problem = Problem(Table(X), weights, None, intercept, True)
+    folds = _Folds(_narrowed(problem) if X.shape[1] > 2 * len(X) else problem, Table(y), plan, None)
     over_splits: Callable = (
         partial(lax.map, xs=folds.map(lambda split: split)) if reused else folds.map
     )

@@ -22,6 +22,8 @@ class FoldPlan:
     # (groups, rows) that every split treats alike, so each is reduced to its moments once.
     groups: Array | None = None
     groups_are_tests: bool = static_field(default=False)
+    # Whether `train` lists rows and needs no padding.
+    equal_trains: bool = static_field(default=False)
 
 
 def forward_splits(n: int, folds: int = 5, *, gap: int = 0) -> list[Split]:
@@ -60,7 +62,8 @@ def read_folds(folds: Any, n: int, p: int) -> FoldPlan:
             first_rows = np.sort(np.unique(group_of_row, return_index=True)[1])
             groups = _padded([np.flatnonzero(group_of_row == group_of_row[i]) for i in first_rows])
             return FoldPlan(test, uses[:, first_rows], groups, np.array_equal(groups, test))
-    return FoldPlan(test, _padded([train for train, _ in splits]))
+    train = _padded([train for train, _ in splits])
+    return FoldPlan(test, train, equal_trains=bool((train >= 0).all()))
 
 
 def _padded(indices: list[np.ndarray]) -> Any:

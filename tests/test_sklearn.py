@@ -87,3 +87,14 @@ def test_unsupported_options_are_refused():
             model.fit(X, y)
     with pytest.raises(TypeError, match="[Ss]parse"):
         Ridge().fit(scipy.sparse.csr_array(X), y)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_folds_of_a_wide_design(fit_intercept):
+    rng = np.random.default_rng(0)
+    wide, targets = rng.normal(size=(20, 70)) + 3, rng.normal(size=20)
+    ours = RidgeCV([2.0], cv=4, fit_intercept=fit_intercept).fit(wide, targets)
+    held_out = cross_val_predict(
+        linear_model.Ridge(2.0, fit_intercept=fit_intercept), wide, targets, cv=4
+    )
+    assert -ours.best_score_ == pytest.approx(np.mean((held_out - targets) ** 2), rel=1e-10)
