@@ -186,7 +186,7 @@ def main():
         cells, firsts = [], {}
         for name, (X, Y, arguments) in inputs.items():
             calls = dict(ours=partial(ours, *arguments), plain=partial(plain, X, Y))
-            firsts[name], best = race(calls, rounds=2, budget=0.5)
+            firsts[name], best = race(calls, rounds=1)
             answers = [jax.tree.leaves(call())[0] for call in calls.values()]
             require_agreement(*answers, 1e-6, f"{job}, {name}") if np.median(
                 np.abs(answers[1])

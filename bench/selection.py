@@ -103,19 +103,14 @@ def group_penalties():
     )
     with jax.enable_x64(True):
         compiled = jax.jit(tuned)
-        first, best = race({"ours": lambda: compiled(X[:n], y[:n])}, rounds=3)
+        first, best = race({"ours": lambda: compiled(X[:n], y[:n])}, rounds=1)
         error = np.mean((compiled(X[:n], y[:n]).predict(X[n:]) - y[n:]) ** 2)
     row("jaxridge", f"{error:.4f}", duration(best["ours"]), duration(first["ours"]))
-    for tries in (20, 100):
-        settings = dict(n_iter=tries, alphas=np.logspace(0, 5, 11), progress_bar=False)
-        theirs = GroupRidgeCV(groups, fit_intercept=True, solver_params=settings, random_state=0)
-        spent = seconds(lambda m=theirs: m.fit(X[:n], y[:n]) and None)
-        row(
-            f"himalaya, {tries} tries",
-            f"{np.mean((theirs.predict(X[n:]) - y[n:]) ** 2):.4f}",
-            duration(spent),
-            "",
-        )
+    settings = dict(n_iter=100, alphas=np.logspace(0, 5, 11), progress_bar=False)
+    theirs = GroupRidgeCV(groups, fit_intercept=True, solver_params=settings, random_state=0)
+    spent = seconds(lambda: theirs.fit(X[:n], y[:n]) and None)
+    error = np.mean((theirs.predict(X[n:]) - y[n:]) ** 2)
+    row("himalaya, its default 100 tries", f"{error:.4f}", duration(spent), "")
 
 
 def single_fit():

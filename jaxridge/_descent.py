@@ -96,9 +96,9 @@ def descend(search: Search, closure: list, valley: Valley, low: Array, high: Arr
                 grad=slope,
                 value_fn=value_fn,
             )
-        kept = (jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step)[:, None] & ~state.stopped[
-            None
-        ]
+        # Later entries of the path repeat the latest step.
+        later = jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step
+        kept = later[:, None] & ~state.stopped[None]
         now = jnp.exp(search.per_problem(jnp.mean, position)), value
         return Descent(
             state.step + 1,

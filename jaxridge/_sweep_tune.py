@@ -29,7 +29,7 @@ def sweep_tune(
     n: int,
     ps: Any,
     draws: int | range,
-    bounds: tuple[float, float] | None = None,
+    bounds: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     test: Any = None,
     batch_size: int | None = None,
@@ -55,10 +55,12 @@ def sweep_tune(
     require_room(
         f"The result, of shape {shape},", 22 * shape[0] * shape[1], "Pass fewer draws at a time."
     )
+    if bounds is not None:
+        bounds = tuple(None if bound is None else float(bound) for bound in bounds)
     search = stage(
         _tune_draws,
         grid.mesh,
-        (grid.job, bounds and tuple(map(float, bounds)), optimizer),
+        (grid.job, bounds, optimizer),
         grid.eager,
     )
     if not grid.eager:
