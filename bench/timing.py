@@ -2,7 +2,6 @@
 
 import os
 import platform
-import resource
 import subprocess
 import sys
 import time
@@ -47,10 +46,8 @@ def require_agreement(ours, theirs, tolerance, what):
 
 
 def peak_memory():
-    """This process's peak resident memory in MiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    """Peak resident memory in MiB, on Linux. `getrusage` would count the parent process's."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 def in_fresh_process(script, *arguments):
