@@ -97,7 +97,7 @@ cholesky_and_inverse = _solver(_cholesky_and_inverse)  # A = UᵀU -> (U, U⁻¹
 
 def _row_blocks(A: Array) -> Array | None:
     """A tall A in short blocks, or None."""
-    size = max(_QR_BLOCK_ROWS, 8 * A.shape[1])
+    size = max(_QR_BLOCK_ROWS, 3 * A.shape[1])
     count = len(A) // size
     if count < 2:
         return None

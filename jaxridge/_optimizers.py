@@ -39,13 +39,19 @@ def bracketed_secant(low: Array, high: Array) -> optax.GradientTransformation:
 
 
 def cautious_lbfgs() -> optax.GradientTransformation:
-    def shorten(step: Any, _: Any) -> Any:
+    def shorten(step: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         longest = jnp.stack([jnp.abs(x).max() for x in jax.tree.leaves(step)]).max()
-        return jax.tree.map(lambda x: x / jnp.maximum(1, longest / _LONGEST_STEP), step)
+        # Where the loss is concave, L-BFGS can point uphill.
+        sign = jnp.where(optax.tree.vdot(step, extra["grad"]) > 0, -1, 1).astype(longest.dtype)
+        return jax.tree.map(
+            lambda x: sign * x / jnp.maximum(1, longest / _LONGEST_STEP), step
+        ), state
 
     search = optax.scale_by_backtracking_linesearch(
         12, decrease_factor=0.4, increase_factor=jnp.inf
     )
     return optax.chain(
-        optax.lbfgs(1.0, memory_size=20, linesearch=None), optax.stateless(shorten), search
+        optax.lbfgs(1.0, memory_size=20, linesearch=None),
+        optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), shorten),
+        search,
     )
