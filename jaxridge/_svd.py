@@ -73,7 +73,9 @@ def column_norms(Z: Array) -> Array:
 def _tolerance(Z: Array) -> float:
     # Double precision has digits to spare for a margin.
     margin = 1 if Z.dtype == jnp.float32 else 8
-    return margin * epsilon(Z) * (8 + max(Z.shape) ** 0.25 + 4 * min(Z.shape) ** 0.5)
+    # Wider designs are factored in longer blocks of rows, which round more.
+    growth = 2.5 if min(Z.shape) < 64 else 4
+    return margin * epsilon(Z) * (8 + max(Z.shape) ** 0.25 + growth * min(Z.shape) ** 0.5)
 
 
 def _by_reflections(Z: Array, norms: Array | None) -> Svd:
