@@ -1,9 +1,10 @@
 """Exact ridge regression errors, swept over grids and differentiated, in JAX."""
 
 from jaxridge import models
-from jaxridge._design import Design, factor
+from jaxridge._design import Design
 from jaxridge._distribution import EstimatorDistribution, estimator_distribution
 from jaxridge._errors import Errors, error_spread, errors
+from jaxridge._factor import factor
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
 from jaxridge._grid import error_grid

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxridge._cholesky import cholesky, condition_limit
 from jaxridge._linalg import fall_back, matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._products import gram
-from jaxridge._svd import Svd, column_norms, decompose, reflect
+from jaxridge._svd import by_reflections, column_norms, decompose, reflect
 
 
 class Basis(NamedTuple):
     right: Array  # (p, k)
     # (n, k): `write` where alive. A dual basis keeps its null directions here too.
-    span: Array
+    # None in a primal one that leaves it to be computed as Xc·right.
+    span: Array | None
     # (n, k) in a dual basis. In a primal one it is W·write and not stored.
     read: Array | None
     alive: Array  # (k,): 1, or 0 for a null direction
@@ -31,6 +31,8 @@ class Basis(NamedTuple):
     free_logdet: Array  # of the unpenalised directions' Gram matrix
     # How many directions neither the data nor the penalty constrains.
     undetermined: Array
+    # readᵀ write, in a basis that is diagonal for a single λ alone. Otherwise it is diag(alive).
+    gram: Array | None = None
 
 
 def penalty_gram(tikhonov: Array | None, like: Array) -> Array:
@@ -53,10 +55,13 @@ def primal_basis(
     n, p = rows.shape
     Z = pad_to(weigh(sqrt_or_none(weights), rows), p)
     if all_penalised:
-        basis = _plain_basis(decompose(Z if tikhonov is None else Z / tikhonov[None]), tikhonov)
+        basis = plain_basis(
+            *by_reflections(Z if tikhonov is None else Z / tikhonov[None]), tikhonov
+        )
     else:
         assert tikhonov is not None
         basis = _basis_with_free_directions(Z, tikhonov)
+    assert basis.span is not None
     left = basis.span[:n] * basis.alive[None]
     return basis._replace(span=_unweighted(left, rows, basis.right, weights))
 
@@ -71,7 +76,7 @@ def dual_basis(rows: Array, weights: Array | None, diagonal: Array | None, centr
         svd = svd._replace(left=reflect(constant, jnp.pad(svd.left, ((1, 0), (0, 0)))))
     else:
         svd = decompose(Z)
-    basis = _plain_basis(svd, diagonal)
+    basis = plain_basis(*svd, diagonal)
     right = basis.right * basis.alive[None]
     if weights is None:
         return basis._replace(right=right, read=svd.left)
@@ -80,24 +85,6 @@ def dual_basis(rows: Array, weights: Array | None, diagonal: Array | None, centr
     shear = jnp.where((weights > 0)[:, None], 0, matmul(rows, right))
     read = weigh(scale, svd.left - matmul(svd.left, matmul(shear.T, svd.left)))
     return basis._replace(right=right, span=weigh(1 / scale, svd.left) + shear, read=read)
-
-
-def basis_for_one_penalty(
-    rows: Array, weights: Array | None, tikhonov: Array | None, all_penalised: bool, a: Array
-) -> Basis:
-    """A primal basis that is diagonal at this `a` alone, from a Cholesky factor if it is safe."""
-    data = gram(weigh(sqrt_or_none(weights), rows))
-    factor = cholesky(data + a * penalty_gram(tikhonov, data))
-
-    def triangular() -> Basis:
-        ones, zero = jnp.ones(len(data), data.dtype), jnp.zeros((), data.dtype)
-        right = factor.inverse()
-        return Basis(right, matmul(rows, right), None, ones, 0 * ones, zero, zero, zero)
-
-    unsafe = (factor.condition > condition_limit(data)) & ~jnp.isnan(a)
-    return fall_back(
-        unsafe, lambda: primal_basis(rows, weights, tikhonov, all_penalised), triangular
-    )
 
 
 def _unweighted(left: Array, rows: Array, right: Array, weights: Array | None) -> Array:
@@ -118,12 +105,14 @@ def _stiffness(reciprocal: Array) -> Array:
     return jnp.minimum(reciprocal**2, jnp.finfo(reciprocal.dtype).max)
 
 
-def _plain_basis(svd: Svd, diagonal: Array | None) -> Basis:
-    alive, reciprocal = _reciprocals(svd.values)
-    right = weigh(None if diagonal is None else 1 / diagonal, svd.right * reciprocal[None])
+def plain_basis(
+    left: Array | None, values: Array, right: Array, rounding: Array, diagonal: Array | None
+) -> Basis:
+    """From the parts of an `Svd` of the rows, with their columns divided by a diagonal Γ."""
+    alive, reciprocal = _reciprocals(values)
+    right = weigh(None if diagonal is None else 1 / diagonal, right * reciprocal[None])
     zero = jnp.zeros((), alive.dtype)
-    stiffness = _stiffness(reciprocal)
-    return Basis(right, svd.left, None, alive, stiffness, svd.rounding, zero, zero)
+    return Basis(right, left, None, alive, _stiffness(reciprocal), rounding, zero, zero)
 
 
 def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
@@ -140,7 +129,7 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
     def with_free() -> Basis:
         norms = column_norms(Z)
         norms = unit * (norms if axes is None else column_norms(norms[:, None] * axes))
-        fixed = decompose(jnp.where(free[None], standard, 0), norms)
+        fixed = by_reflections(jnp.where(free[None], standard, 0), norms)
         fixed_alive, fixed_reciprocal = _reciprocals(fixed.values)
         fixed_left = fixed.left * fixed_alive[None]
         penalised = jnp.where(free[None], 0, standard)
@@ -149,7 +138,9 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
         # The free directions go back in above all others, so one SVD keeps the two kinds apart.
         top = 2 * column_norms(column_norms(penalised)[:, None])[0]
         top = jnp.where(top > 0, top, 1)
-        svd = decompose(rest + top * matmul(fixed_left, fixed.right.T), jnp.where(free, 0, norms))
+        svd = by_reflections(
+            rest + top * matmul(fixed_left, fixed.right.T), jnp.where(free, 0, norms)
+        )
         alive, reciprocal = _reciprocals(svd.values)
         is_free = svd.values > 0.75 * top
         right = jnp.where(free[:, None] | is_free[None], 0, svd.right * reciprocal[None])
@@ -168,7 +159,7 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
         )
 
     def without_free() -> Basis:
-        return _plain_basis(decompose(standard), None)
+        return plain_basis(*decompose(standard), None)
 
     basis = fall_back(free.any(), with_free, without_free)
     right = weigh(unit, basis.right)

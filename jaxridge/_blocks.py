@@ -18,7 +18,7 @@ from jaxridge._anchors import Nested, Totals, lost_pivot, lost_to_peak
 from jaxridge._linalg import einsum, matmul, pad_to
 from jaxridge._plan import Plan
 from jaxridge._products import gram, outer
-from jaxridge._svd import column_norms, decompose
+from jaxridge._svd import by_reflections, column_norms
 
 
 class Checkpoint(NamedTuple):
@@ -237,7 +237,9 @@ def by_svd(nested: Nested, ps: tuple[int, ...], a: Array) -> Totals:
 
     def one(p: Array) -> Totals:
         kept = jnp.arange(len(norms), dtype=p.dtype) < p
-        left, values, right, _ = decompose(jnp.where(kept[None], X, 0), jnp.where(kept, norms, 0))
+        left, values, right, _ = by_reflections(
+            jnp.where(kept[None], X, 0), jnp.where(kept, norms, 0)
+        )
         alive, total = (values > 0)[None], values[None] ** 2 + a[:, None]
         gain, leak = (
             jnp.where(alive, values[None] / total, 0),

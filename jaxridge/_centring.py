@@ -5,6 +5,7 @@ A centre is an array `(2, ...)` of two parts whose sum is never formed before it
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -43,6 +44,14 @@ def centre_at(point: Array) -> Array:
     return jnp.stack([point, jnp.zeros_like(point)])
 
 
+def pooled_centre(centres: Array, shares: Array) -> tuple[Array, Array]:
+    """The mean of several centres, and how far each lies from it."""
+    anchor = lax.stop_gradient(centres[jnp.argmax(shares)])
+    gaps = (centres - anchor[None]).sum(1)
+    offset = weigh(shares, gaps).sum(0)
+    return anchor.at[1].add(offset), gaps - offset[None]
+
+
 def to_table(rows: Any, dtype: np.dtype, shift: bool = True, weights: Any = None) -> Table:
     """Round to `dtype`, moving wider host data close to zero first."""
     if rows.dtype == dtype:
@@ -67,19 +76,36 @@ def weighted_mean(rows: Array, weights: Array | None) -> Array:
     return weigh(weights, rows).sum(0) / jnp.where(total == 0, 1, total)
 
 
-def centred(table: Table, weights: Array | None, enabled: bool = True) -> tuple[Array, Array]:
+class Rows(NamedTuple):
+    """Rows that are stored as they came, and moved by a two-part `shift` only as they are read."""
+
+    values: Array
+    shift: Array | None = None
+
+    def whole(self) -> Array:
+        return self.values if self.shift is None else Table(self.values).relative_to(self.shift)
+
+    def columns(self, span: slice) -> "Rows":
+        return jax.tree.map(lambda x: x[:, span], self)
+
+
+def centring(table: Table, weights: Array | None, enabled: bool = True) -> tuple[Rows, Array]:
     """The rows less their weighted mean, and that mean as a centre.
 
     One row is subtracted first. That is exact for values that share a large offset, and turns a
     constant column into zeros rather than into rounding that would be fitted as signal.
     """
+    values, origin = table
     if not enabled:
-        zero = jnp.zeros((2, *table.values.shape[1:]), table.values.dtype)
-        return table.absolute(), zero
-    anchor = lax.stop_gradient(table.values[0 if weights is None else jnp.argmax(weights)])
-    shifted = table.values - anchor[None]
-    offset = weighted_mean(shifted, weights)
-    centre = jnp.stack([anchor, offset])
-    if table.origin is not None:
-        centre = table.origin.at[1].add(anchor + offset)
-    return shifted - offset[None], centre
+        shift = None if origin is None else centre_at(-origin.sum(0))
+        return Rows(values, shift), jnp.zeros((2, *values.shape[1:]), values.dtype)
+    anchor = lax.stop_gradient(values[0 if weights is None else jnp.argmax(weights)])
+    offset = weighted_mean(values - anchor[None], weights)
+    shift = jnp.stack([anchor, offset])
+    return Rows(values, shift), shift if origin is None else origin.at[1].add(anchor + offset)
+
+
+def centred(table: Table, weights: Array | None, enabled: bool = True) -> tuple[Array, Array]:
+    """`centring`, carried out."""
+    rows, centre = centring(table, weights, enabled)
+    return rows.whole(), centre

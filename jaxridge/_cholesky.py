@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge import _linalg
-from jaxridge._linalg import matmul, tied_to
+from jaxridge._linalg import matmul
 
 # Below this many multiply-adds a Gram matrix saves less than its extra code takes to compile.
 _LEAST_WORK = 20_000
 # Up to this size an explicit inverse is quicker than the solver calls that it replaces.
 _SMALL = 128
+# It is quicker too for this many right-hand sides per row.
+_MANY_COLUMNS = 2
 
 
 def worth_a_gram_matrix(rows: int, columns: int, least: int = _LEAST_WORK) -> bool:
@@ -41,9 +43,15 @@ class Cholesky(NamedTuple):
 
     def solve(self, B: Array) -> Array:
         """A⁻¹B, frozen."""
-        if self.small_inverse is None:
+        if self.small_inverse is None and B.shape[1] < _MANY_COLUMNS * len(B):
             return _linalg.cholesky_solve(self.root, B)
-        return matmul(self.small_inverse, matmul(self.small_inverse.T, lax.stop_gradient(B)))
+        return matmul(self.inverse(), self.whiten(B))
+
+    def whiten(self, B: Array) -> Array:
+        """root⁻ᵀB, frozen."""
+        if self.small_inverse is None and B.shape[1] < _MANY_COLUMNS * len(B):
+            return _linalg.divide_upper(self.root, B.T).T
+        return matmul(self.inverse().T, lax.stop_gradient(B))
 
 
 def cholesky(A: Array) -> Cholesky:
@@ -59,10 +67,11 @@ def cholesky(A: Array) -> Cholesky:
 
 
 def _largest_eigenvalue(apply: Callable[[Array], Array], like: Array) -> Array:
-    """A few steps of power iteration, from a fixed vector that no data is likely to miss."""
+    """Three steps of power iteration, from a fixed vector that no data is likely to miss.
 
-    def step(_: Array, v: Array) -> Array:
-        return apply(v) * lax.rsqrt((v**2).sum())
-
+    Only a condition far past every limit overflows.
+    """
     start = np.random.default_rng(0).normal(size=like.shape).astype(like.dtype)
-    return jnp.sqrt((lax.fori_loop(0, 3, step, tied_to(like, start)) ** 2).sum())
+    last = apply(apply(jnp.asarray(start / np.linalg.norm(start))))[:, 0]
+    following = apply(last[:, None])[:, 0]
+    return jnp.sqrt(matmul(following, following) / matmul(last, last))

@@ -1,19 +1,20 @@
 """Coefficients for a single λ from one Cholesky factor: the fastest fit, where it is accurate."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import graft
-from jaxridge._basis import penalty_gram
-from jaxridge._centring import Table
+from jaxridge._basis import apply_tikhonov, penalty_gram
+from jaxridge._centring import Rows
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
 from jaxridge._linalg import any_in_batch, epsilon, fall_back, matmul, sqrt_or_none, weigh
 from jaxridge._problem import Problem
 from jaxridge._products import outer
+from jaxridge._stream import CrossProducts, Stream
 
 
 def _refinable(x: Array) -> float:
@@ -21,9 +22,18 @@ def _refinable(x: Array) -> float:
     return 1e4 if x.dtype == jnp.float32 else 1e10
 
 
-def coefficients(problem: Problem, y: Array, a: Array, careful: Callable[[], Array]) -> Array:
-    """`(p, q)` for centred `y`. `careful` takes over if the Gram matrix is too coarse."""
-    factor, solve = (_dual if problem.dual else _primal)(problem, y, a)
+def coefficients(
+    problem: Problem,
+    stream: Stream,
+    a: Array,
+    products: CrossProducts | None,
+    careful: Callable[[], Array],
+) -> Array:
+    """`(p, q)` for the problem's `stream`. `careful` takes over if a Gram matrix is too coarse."""
+    if problem.dual:
+        factor, solve = _dual(problem, stream, a)
+    else:
+        factor, solve = _primal(problem, stream, a, products)
     unsafe = (factor.condition > _refinable(a)) & ~jnp.isnan(a)
     return fall_back(unsafe, jax.checkpoint(careful), solve)
 
@@ -42,41 +52,42 @@ def _refined(factor: Cholesky, x: Array, residual: Callable[[Array], Array]) -> 
     return lax.while_loop(unfinished, step, (x, contraction))[0]
 
 
-def _descent(problem: Problem, a: Array, y: Array | int, b: Array) -> Array:
-    """XᵀW(y − Xb) − aΓᵀΓb. It centres X itself, so that only its callers store a copy."""
-    X, gamma = problem.centred()[0], problem.tikhonov
-    diagonal = gamma is None or gamma.ndim == 1
-    pull = weigh(gamma, weigh(gamma, b)) if diagonal else matmul(gamma.T, matmul(gamma, b))  # type: ignore[union-attr, arg-type]
-    return matmul(X.T, weigh(problem.weights, y - matmul(X, b))) - a * pull
+def _pull(tikhonov: Array | None, b: Array) -> Array:
+    """ΓᵀΓb."""
+    return apply_tikhonov(None if tikhonov is None else tikhonov.T, apply_tikhonov(tikhonov, b))
 
 
-def _primal(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
-    frozen, target, penalty = lax.stop_gradient((problem, y, a))
-    data, moment = frozen.cross_products(target)
-    factor = cholesky(data + penalty * penalty_gram(frozen.tikhonov, data))
+def _primal(
+    problem: Problem, stream: Stream, a: Array, products: CrossProducts | None
+) -> tuple[Cholesky, Callable[[], Array]]:
+    frozen, gamma, penalty = lax.stop_gradient((stream, problem.tikhonov, a))
+    data, moment, _ = products or frozen.cross_products()
+    factor = cholesky(data + penalty * penalty_gram(gamma, data))
+
+    def descent(stream: Stream, b: Array) -> Array:
+        return stream.misses(b)[1] - penalty * _pull(gamma, b)
 
     def solver(_: object, b: Array) -> Array:
-        return _refined(factor, factor.solve(b), lambda x: b + _descent(frozen, penalty, 0, x))
+        towards_zero = frozen._replace(y=Rows(jnp.zeros_like(frozen.y.values)))
+        return _refined(factor, factor.solve(b), lambda x: b + descent(towards_zero, x))
 
     def solve() -> Array:
-        value = _refined(
-            factor, factor.solve(moment), lambda x: _descent(frozen, penalty, target, x)
-        )
-        rows, _ = problem.centred()
-        live = replace(problem, X=Table(rows), intercept="none")
-        right_side = graft(moment, matmul(rows.T, weigh(problem.weights, y)))
-        smooth = lax.custom_linear_solve(
-            lambda b: -_descent(live, a, 0, b), right_side, solver, symmetric=True
-        )
-        return graft(value, smooth)
+        value = _refined(factor, factor.solve(moment), partial(descent, frozen))
+        X, weights = stream.x.whole(), stream.weights
+
+        def pencil(b: Array) -> Array:
+            return matmul(X.T, weigh(weights, matmul(X, b))) + a * _pull(problem.tikhonov, b)
+
+        right_side = graft(moment, matmul(X.T, weigh(weights, stream.y.whole())))
+        return graft(value, lax.custom_linear_solve(pencil, right_side, solver, symmetric=True))
 
     return factor, solve
 
 
-def _dual(problem: Problem, y: Array, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
+def _dual(problem: Problem, stream: Stream, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
     """coef = Γ⁻²XᵀW α, where (K W + a) α = y and K = XΓ⁻²Xᵀ."""
+    rows, y = stream.x.whole(), stream.y.whole()
     n, weights, tikhonov = len(y), problem.weights, problem.tikhonov
-    rows = problem.centred()[0]
     scaled = rows if tikhonov is None else rows / tikhonov[None]
     kernel = outer(scaled)
     # Centring makes K singular. Adding a constant mends that and leaves α as it is.

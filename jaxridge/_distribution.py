@@ -10,10 +10,10 @@ from jax.scipy.special import ndtri
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape
-from jaxridge._design import Design, factored, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import read_regression, regress
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
-from jaxridge._products import apply
 from jaxridge._results import hidden_field, pytree, static_field
 from jaxridge._root import is_covariance
 from jaxridge._sampling import as_shape, covariance_root
@@ -31,22 +31,21 @@ class EstimatorDistribution:
 
     mean: Array
     col_cov: Array
-    # coef = gain @ y, `lam.shape + (p, n)`: a root of `row_cov` that exists when that is singular.
+    # coef = gain readᵀ y, with `lam.shape + (p, k)` here and the `read` of the design's basis.
     gain: Array = hidden_field()
+    noise_gram: Array = hidden_field()  # readᵀ read
+    design: Design = hidden_field()
     target_axes: int = static_field(repr=False)
 
     @property
     def row_cov(self) -> Array:
         """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n."""
-        return matmul(self.gain, self.gain.mT)
+        return _row_cov(self)
 
     @property
     def std(self) -> Array:
         """Each coefficient's standard deviation, shaped like `mean`."""
-        rows = (self.gain**2).sum(-1)
-        if self.target_axes == 0:
-            return safe_sqrt(rows * self.col_cov)
-        return safe_sqrt(einsum("...p,q->...pq", rows, jnp.diagonal(self.col_cov)))
+        return _std(self)
 
     def bias(self, coef: Any) -> Array:
         """`mean` less true coefficients: B_λ in Theorem 2.3, B in Corollary 2.6.
@@ -122,29 +121,48 @@ def _distribution(
     X: Problem | Design, mean: Table, lam: Array, noise_cov: Array
 ) -> EstimatorDistribution:
     (flat, grid), targets = flat_grid(lam), mean.values.shape[1:]
-    design = factored(X, flat)
-    y, maps = design.centred_targets(mean)[0], design.maps()
+    regression = regress(X, mean, flat)
+    design, maps = regression.design, regression.design.maps()
     if noise_cov.ndim == 2:
         valid = is_covariance(noise_cov)
     else:
         valid = (noise_cov >= 0).all()
         noise_cov = jnp.diag(jnp.broadcast_to(noise_cov, targets)) if targets else noise_cov
     inverse = design.inverse(maps, poison(design.total * flat, valid))
-    coef, gain = (
-        apply(maps.right, inverse.solve(B)) for B in (matmul(maps.read.T, y), maps.read.T)
-    )
     return EstimatorDistribution(
-        coef.reshape(*grid, -1, *targets),
+        inverse.between(maps.right, regression.along()).reshape(*grid, -1, *targets),
         poison(noise_cov, valid),
-        gain.reshape(grid + gain.shape[1:]),
+        inverse.after(maps.right).reshape(grid + maps.right.shape),
+        design.noise_gram(maps, None),
+        design.slimmed(),
         len(targets),
     )
+
+
+def _spread_gain(law: EstimatorDistribution) -> Array:
+    """gain · noise_gram, also for a batch of laws."""
+    rows = law.gain.reshape(*law.noise_gram.shape[:-2], -1, law.gain.shape[-1])
+    return matmul(rows, law.noise_gram).reshape(law.gain.shape)
+
+
+@jax.jit
+def _row_cov(law: EstimatorDistribution) -> Array:
+    return matmul(_spread_gain(law), law.gain.mT)
+
+
+@jax.jit
+def _std(law: EstimatorDistribution) -> Array:
+    rows = (_spread_gain(law) * law.gain).sum(-1)
+    if law.target_axes == 0:
+        return safe_sqrt(rows * law.col_cov)
+    return safe_sqrt(einsum("...p,q->...pq", rows, jnp.diagonal(law.col_cov)))
 
 
 @jax.jit(static_argnames="shape")
 def _sample(law: EstimatorDistribution, key: Array, shape: Shape) -> Array:
     root = covariance_root(jnp.atleast_2d(law.col_cov))
     gain = law.gain.reshape(-1, *law.gain.shape[-2:])
-    noise = matmul(jax.random.normal(key, (*shape, gain.shape[2], len(root)), gain.dtype), root)
-    draws = einsum("lpn,...nq->...lpq", gain, noise).reshape(shape + law.mean.shape)
+    noise = jax.random.normal(key, (*shape, law.design.shape[0], len(root)), gain.dtype)
+    along = einsum("nk,...nq->...kq", law.design.maps().read, matmul(noise, root))
+    draws = einsum("lpk,...kq->...lpq", gain, along).reshape(shape + law.mean.shape)
     return draws + jnp.broadcast_to(law.mean, draws.shape)

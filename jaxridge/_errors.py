@@ -10,7 +10,8 @@ from jaxridge._autodiff import not_negative, safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
-from jaxridge._design import Design, factored, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import Regression, read_regression, regress
 from jaxridge._inverse import Inverse, trace_of_sandwich
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._moments import Moments, require_moments
@@ -147,20 +148,19 @@ def _variance(design: Design, a: Array, population: _Population, noise: Array | 
     return not_negative(variance)
 
 
-def _per_target(of_noise: Any, noise_var: Array, y: Table) -> Array:
+def _per_target(of_noise: Any, noise_var: Array, test: Moments) -> Array:
     """Apply `of_noise`, which takes one target's variances by row or None for 1, to all."""
-    if noise_var.ndim < y.values.ndim:
+    if noise_var.ndim <= len(test.targets):
         return of_noise(None)[..., None] * noise_var.reshape(1, -1)
     return jax.vmap(of_noise, 1, -1)(noise_var.reshape(len(noise_var), -1))
 
 
 def exact_errors(
-    design: Design, mean: Table, lam: Array, noise_var: Array, test: Moments
+    regression: Regression, lam: Array, noise_var: Array, test: Moments
 ) -> tuple[Array, Array, Array]:
     """Training error, squared bias and variance, each `(L, q)`, for a flat grid."""
-    y, centre_y = design.centred_targets(mean)
-    maps, residuals = design.maps(), Residuals.of(design, y)
-    along = matmul(maps.read.T, y)
+    design, y, centre_y, _ = regression
+    maps, residuals, along = design.maps(), Residuals.of(regression), regression.along()
     population, origin = _tested_on(design, test, centre_y), _origin(design, centre_y)
     a = design.total * lam
 
@@ -176,8 +176,8 @@ def exact_errors(
         return train + _variance(design, a, origin, noise) if design.intercept == "drop" else train
 
     train, bias2 = map_penalties(biases, a, (len(population.root.x) + len(along)) * y.shape[1])
-    train += _per_target(training_noise, noise_var, mean)
-    variance = _per_target(lambda noise: _variance(design, a, population, noise), noise_var, mean)
+    train += _per_target(training_noise, noise_var, test)
+    variance = _per_target(lambda noise: _variance(design, a, population, noise), noise_var, test)
     return train, bias2, jnp.broadcast_to(variance, bias2.shape)
 
 
@@ -192,7 +192,7 @@ def _errors(
     X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments
 ) -> Errors:
     flat, grid = flat_grid(lam)
-    parts = exact_errors(factored(X, flat), mean, flat, noise_var, test)
+    parts = exact_errors(regress(X, mean, flat), flat, noise_var, test)
     train, bias2, variance = (x.reshape(grid + test.targets) for x in parts)
     return assemble(train, bias2, variance, test.noise_var)
 
@@ -207,15 +207,15 @@ def _error_spread(
     covariance of u, its variance is 4 gᵀVg + 2 tr(CVCV).
     """
     flat, grid = flat_grid(lam)
-    design = factored(X, flat)
-    y, centre_y = design.centred_targets(mean)
+    regression = regress(X, mean, flat)
+    (design, y, centre_y, _), along = regression, regression.along()
     maps, (root, adds_mean) = design.maps(), _tested_on(design, test, centre_y)
     xx, xy, mean_x, mean_y = root.xx(), root.xy(), root.x[-1], root.y[-1]
     second = _bordered(xx[None], mean_x[None], jnp.ones_like(mean_x[0]))[0]
 
     def spread(a: Array) -> Array:
         inverse = design.inverse(maps, a)
-        x = inverse.solve(matmul(maps.read.T, y))
+        x = inverse.solve(along)
         slope_x = apply(xx, x) - xy[None]
         slope = jnp.concatenate(
             [slope_x, (einsum("k,lkq->lq", mean_x, x) - mean_y[None])[:, None]], 1
@@ -225,9 +225,8 @@ def _error_spread(
             own, shared = (term * int(adds_mean) for term in _mean_noise(design, inverse, noise))
             cov = _bordered(inverse.sandwich(design.noise_gram(maps, noise)), shared, own)
             product = apply(second, cov)
-            return 4 * (slope * matmul(cov, slope)).sum(1), 2 * (product * product.mT).sum((1, 2))[
-                :, None
-            ]
+            quadratic = 2 * (product * product.mT).sum((1, 2))
+            return 4 * (slope * matmul(cov, slope)).sum(1), quadratic[:, None]
 
         if noise_var.ndim < mean.values.ndim:
             linear, quadratic = terms(None, slope)

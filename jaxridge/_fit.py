@@ -6,14 +6,15 @@ from jax import Array
 
 from jaxridge import _direct
 from jaxridge._autodiff import graft
-from jaxridge._centring import Table, centred
+from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._cholesky import worth_a_gram_matrix
-from jaxridge._design import Design, factored, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import Regression, read_regression, regress
 from jaxridge._fitted import Fit, make_fit
-from jaxridge._linalg import matmul
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
 from jaxridge._products import apply
+from jaxridge._stream import CrossProducts, Stream
 
 
 def fit(
@@ -40,40 +41,45 @@ def fit(
     return _fit(X=source, y=targets, lam=lam, per_target=bool(per_target))
 
 
-def coefficients(design: Design, y: Array, a: Array) -> Array:
-    """`(L, p, q)` for centred y."""
+def coefficients(regression: Regression, a: Array) -> Array:
+    """`(L, p, q)`."""
+    design, y, along = regression.design, regression.y, regression.along()
     maps = design.maps()
     inverse = design.inverse(maps, a)
-    x = inverse.solve(matmul(maps.read.T, y))
-    coef = apply(maps.right, x)
+    coef = inverse.between(maps.right, along)
     if design.problem.dual or worth_a_gram_matrix(*design.shape):
         return coef
     # On small designs a step of refinement is free, and an intercept may need its last digit.
     descent = apply(maps.read.T, y[None] - apply(design.rows, coef))
-    step = (
-        inverse.diagonal * descent
-        - a * (design.basis.stiffness[None, :, None] * inverse.diagonal) * x
-    )
+    leak = a * (design.basis.stiffness[None, :, None] * inverse.diagonal)
+    step = inverse.diagonal * descent - leak * inverse.solve(along)
     return graft(coef + apply(maps.right, step), coef)
 
 
-def fit_flat(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, Array, Array]:
-    """Coefficients `(L, p, q)` for a flat grid, and the centres of X and y."""
-    if isinstance(X, Design) or lam.size > 1 or not worth_a_gram_matrix(*X.shape):
-        design = factored(X)
-        targets, centre_y = design.centred_targets(y)
-        return coefficients(design, targets, design.total * lam), design.centre, centre_y
-    centre_x = X.centred()[1]
-    targets, centre_y = centred(y.as_matrix(), X.weights, X.centres)
-    a = X.total_weight() * lam
+def solve_directly(
+    problem: Problem, y: Table, stream: Stream, a: Array, products: CrossProducts | None = None
+) -> Array:
+    """`(p, q)` for one penalty, given the problem's `stream` and any known `products` of it."""
 
     def careful() -> Array:
-        return coefficients(factored(X), targets, a)[0]
+        return coefficients(regress(problem, y), a.reshape(1, 1, 1))[0]
 
-    return _direct.coefficients(X, targets, a.reshape(()), careful)[None], centre_x, centre_y
+    return _direct.coefficients(problem, stream, a.reshape(()), products, careful)
+
+
+def is_direct(X: Problem | Design, lam: Array) -> bool:
+    """Whether `solve_directly` is the quickest way."""
+    return lam.size == 1 and worth_a_gram_matrix(*X.shape)
 
 
 @checked("per_target")
 def _fit(X: Problem | Design, y: Table, lam: Array, per_target: bool) -> Fit:
     flat, grid = flat_grid(lam, per_target)
-    return make_fit(*fit_flat(X, y, flat), X.intercept, grid, y.values.shape[1:])
+    if isinstance(X, Problem) and is_direct(X, lam):
+        stream, centre_x, centre_y = X.stream(y)
+        coef = solve_directly(X, y, stream, X.total_weight() * flat)[None]
+    else:
+        regression = regress(X, y)
+        centre_x, centre_y = regression.design.centre, regression.centre_y
+        coef = coefficients(regression, regression.design.total * flat)
+    return make_fit(coef, centre_x, centre_y, X.intercept, grid, y.values.shape[1:])

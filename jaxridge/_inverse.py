@@ -43,6 +43,13 @@ class Inverse(NamedTuple):
         """B R, or B Rᵀ."""
         return self.solve(B.mT, not transposed).mT
 
+    def between(self, left: Array, B: Array) -> Array:
+        """left R B as `(L, n, c)`. R goes with the smaller side, if all columns share it."""
+        if self.a.shape[2] > 1 or B.shape[1] <= len(left):
+            return apply(left, self.solve(B))
+        product = matmul(lax.collapse(self.after(left), 0, 2), B)
+        return product.reshape(len(self.a), len(left), -1)
+
     def sandwich(self, A: Array) -> Array:
         """R A Rᵀ."""
         return self.after(self.solve(A), transposed=True)

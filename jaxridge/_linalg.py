@@ -29,7 +29,7 @@ def matmul(A: Any, B: Any) -> Array:
     return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
 
 
-def epsilon(x: Array) -> float:
+def epsilon(x: Any) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 

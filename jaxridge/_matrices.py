@@ -1,20 +1,17 @@
 """The matrices that describe a ridge problem: R_λ, Z_λ, their summaries, and virtual samples."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table, centred
 from jaxridge._checks import checked
-from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
-from jaxridge._design import Design, factored, read_regression, read_source
+from jaxridge._design import Design
+from jaxridge._factor import factored, read_regression, read_source, regress
 from jaxridge._inverse import diagonal_of, trace
-from jaxridge._linalg import fall_back, matmul, qr_triangle, sqrt_or_none, weigh
+from jaxridge._linalg import matmul, sqrt_or_none, weigh
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam
-from jaxridge._products import apply
 
 SINGULAR = (
     "the design is singular at this lam, so XᵀX + n·lam·ΓᵀΓ has no inverse: "
@@ -92,22 +89,8 @@ def virtual_samples(
 
 
 def _prepare(X: Problem | Design, lam: Array) -> tuple[Design, Array]:
-    """These functions depend on XᵀWX alone, so a very tall X gives way to a p×p root of it."""
-    n, p = X.shape
-    if isinstance(X, Design) or n < 4 * p or not worth_a_gram_matrix(n, p):
-        design = factored(X, lam)
-        return design, design.total * flat_grid(lam)[0]
-    frozen, total = lax.stop_gradient(X), X.total_weight()
-    factor = cholesky(frozen.cross_products(frozen.X.values[:, :0])[0])
-    root = fall_back(
-        factor.condition > condition_limit(lam),
-        lambda: qr_triangle(weigh(sqrt_or_none(frozen.weights), frozen.centred()[0])),
-        lambda: factor.root,
-    )
-    rows = X.centred()[0]
-    slack = derivative_only(matmul(rows.T, weigh(X.weights, rows)))
-    design = factored(replace(X, X=Table(root), weights=None, intercept="none"), total * lam / p)
-    return replace(design, slack=slack), total * flat_grid(lam)[0]
+    design = factored(X, lam)
+    return design, design.total * flat_grid(lam)[0]
 
 
 @checked(undefined=SINGULAR)
@@ -119,13 +102,11 @@ def _resolvent(X: Problem | Design, lam: Array) -> Array:
 
 @checked()
 def _shrinkage(X: Problem | Design, lam: Array) -> Array:
-    design, a = _prepare(X, lam)
-    maps, p = design.maps(), X.shape[1]
-    moments = matmul(maps.read.T, design.rows)
-    if design.slack is not None:
-        moments += derivative_only(matmul(maps.right.T, design.slack))
-    x = design.inverse(maps, a).solve(moments)
-    return apply(maps.right, x).reshape(*lam.shape, p, p)
+    regression = regress(X, None, lam)
+    design, p = regression.design, X.shape[1]
+    maps = design.maps()
+    inverse = design.inverse(maps, design.total * flat_grid(lam)[0])
+    return inverse.between(maps.right, regression.loadings()).reshape(*lam.shape, p, p)
 
 
 @checked()
@@ -151,8 +132,6 @@ def _condition_number(X: Problem | Design, lam: Array) -> Array:
     else:
         spread = (1 - diagonal_of(inverse, maps.right, matmul(design.rows.T, maps.read))) / penalty
     norms = weigh(design.weights, design.rows**2).sum(0)
-    if design.slack is not None:
-        norms += jnp.diagonal(design.slack)
     inflation = (norms[None] + penalty) * spread
     return jnp.sqrt(jnp.where(singular, jnp.inf, inflation).max(1)).reshape(lam.shape)
 

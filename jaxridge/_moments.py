@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge._centring import Table, centre_at, centred, gap, to_table, weighted_mean
+from jaxridge._autodiff import derivative_only
+from jaxridge._centring import (
+    Table,
+    centre_at,
+    centring,
+    gap,
+    pooled_centre,
+    to_table,
+    weighted_mean,
+)
 from jaxridge._checks import (
     Shape,
     as_array,
@@ -21,7 +30,8 @@ from jaxridge._checks import (
     require_shape,
     working_dtype,
 )
-from jaxridge._design import Design, factored
+from jaxridge._design import Design
+from jaxridge._factor import regress
 from jaxridge._fitted import Fit, make_fit
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._problem import (
@@ -36,7 +46,8 @@ from jaxridge._problem import (
 )
 from jaxridge._products import apply
 from jaxridge._results import pytree
-from jaxridge._root import Root, root_of_covariance
+from jaxridge._root import Root, reduce_rows, root_of_covariance
+from jaxridge._stream import Stream
 
 # Up to this many columns, moments take the same p×p form whatever rows they came from.
 _ALWAYS_SQUARE = 256
@@ -326,15 +337,14 @@ def _spoil(moments: Moments, good: Array) -> Moments:
 
 def moments_of(X: Table, y: Table, weights: Array | None, noise_var: Array) -> Moments:
     (n, p), targets = X.values.shape, y.values.shape[1:]
-    x, centre_x = centred(X, weights)
-    columns, centre_y = centred(y.as_matrix(), weights)
-    count = jnp.asarray(n, x.dtype) if weights is None else weights.sum()
+    (x, centre_x), (columns, centre_y) = centring(X, weights), centring(y.as_matrix(), weights)
+    count = jnp.asarray(n, centre_x.dtype) if weights is None else weights.sum()
     mass = None if weights is None else weights / jnp.where(count == 0, 1, count)
-    root = Root(x, columns, jnp.zeros_like(columns[0]), mass)
+    root = Root(x.whole(), columns.whole(), jnp.zeros_like(centre_y[0]), mass)
     if not _keeps_rows(n, p):
-        root = root.reduced(n if weights is None else 1)
+        root = reduce_rows(Stream(x, columns, mass), root, n if weights is None else 1)
     elif weights is None:
-        root = root._replace(mass=jnp.full(n, 1 / n, x.dtype))
+        root = root._replace(mass=jnp.full(n, 1 / n, count.dtype))
     if noise_var.ndim > len(targets):
         noise_var = weighted_mean(noise_var, weights)
     return Moments(count, centre_x, centre_y, root, jnp.broadcast_to(noise_var, targets))
@@ -362,14 +372,8 @@ def _combine(parts: Moments, sizes: list[int]) -> Moments:
     part_of_row, root = np.repeat(np.arange(len(sizes)), sizes), parts.root
     count = parts.count.sum()
     share = parts.count / jnp.where(count == 0, 1, count)
-
-    def recentre(centres: Array) -> tuple[Array, Array]:
-        anchor = lax.stop_gradient(centres[jnp.argmax(share)])
-        gaps = (centres - anchor[None]).sum(1)
-        offset = weigh(share, gaps).sum(0)
-        return anchor.at[1].add(offset), gaps - offset[None]
-
-    (centre_x, gaps_x), (centre_y, gaps_y) = recentre(parts.centre_x), recentre(parts.centre_y)
+    centre_x, gaps_x = pooled_centre(parts.centre_x, share)
+    centre_y, gaps_y = pooled_centre(parts.centre_y, share)
     noise, rest, slack_xx, slack_xy = jax.tree.map(
         lambda x: weigh(share, x).sum(0), (parts.noise_var, root.rest, root.slack_xx, root.slack_xy)
     )
@@ -412,19 +416,19 @@ def training_design(
     root, centres = moments.root, (moments.centre_x, moments.centre_y)
     if root.mass is not None:
         problem = Problem(Table(root.x, centres[0]), root.mass, tikhonov, intercept, all_penalised)
-        design = factored(problem, lam)
-        y, centre_y = design.centred_targets(Table(root.y, centres[1]))
-        return design, matmul(design.maps().read.T, y), design.centre, centre_y
+        regression = regress(problem, Table(root.y, centres[1]), lam)
+        return regression.design, regression.along(), regression.design.centre, regression.centre_y
     if intercept == "none":
         centres = jnp.zeros_like(centres[0]), jnp.zeros_like(centres[1])
         root = moments.about(*centres)
     # A design's n is its number of rows, and that of moments is 1.
     problem = Problem(Table(root.x), None, tikhonov, "none", all_penalised)
-    design = factored(problem, None if lam is None else lam / len(root.x))
+    regression = regress(problem, Table(root.y), None if lam is None else lam / len(root.x))
+    design = regression.design
     design = replace(design, total=design.total / len(root.x), slack=root.slack_xx)
-    maps = design.maps()
     assert root.slack_xy is not None
-    return design, matmul(maps.read.T, root.y) + matmul(maps.right.T, root.slack_xy), *centres
+    moved = derivative_only(matmul(design.maps().right.T, root.slack_xy))
+    return design, regression.along() + moved, *centres
 
 
 @checked("per_target", "intercept", "all_penalised")
@@ -439,8 +443,7 @@ def _fit(
     flat, grid = flat_grid(lam, per_target)
     design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
     maps = design.maps()
-    x = design.inverse(maps, design.total * flat).solve(along)
-    coef = apply(maps.right, x)
+    coef = design.inverse(maps, design.total * flat).between(maps.right, along)
     return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
 
 

@@ -16,15 +16,17 @@ from jax import Array, lax
 from jaxridge import _linalg
 from jaxridge._anchors import Nested, Totals, over_anchors
 from jaxridge._blocks import by_blocks, by_svd
-from jaxridge._centring import Table, centred
-from jaxridge._design import Design, factored
+from jaxridge._centring import Rows, Table, centred
+from jaxridge._design import Design
 from jaxridge._errors import exact_errors
+from jaxridge._factor import factored, regress
 from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._moments import Moments
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
 from jaxridge._recursion import by_recursion
 from jaxridge._root import Root, triangulate
+from jaxridge._stream import Stream
 
 # Training error, squared bias and variance, each (len(ps), len(lams), q).
 Cells = tuple[Array, Array, Array]
@@ -68,7 +70,7 @@ def for_each_size(
 def one_size_at_a_time(draw: Draw, lams: Array, ps: tuple[int, ...]) -> Cells:
     def errors(design: Design) -> Cells:
         test = draw.test.leading(design.shape[1])
-        return exact_errors(design, draw.mean, lams[:, None, None], draw.noise_var, test)
+        return exact_errors(regress(design, draw.mean), lams[:, None, None], draw.noise_var, test)
 
     return for_each_size(errors, draw.problem, ps)
 
@@ -76,10 +78,8 @@ def one_size_at_a_time(draw: Draw, lams: Array, ps: tuple[int, ...]) -> Cells:
 def as_triangle(test: Moments, p: int) -> Moments:
     """The first p columns' moments as the kernels take them: p triangular rows without mass."""
     test = test.leading(p)
-    x, y = (
-        pad_to(weigh(sqrt_or_none(test.root.mass), rows), p) for rows in (test.root.x, test.root.y)
-    )
-    x, y, outside = triangulate(x, y, quick=False)
+    stream = Stream(Rows(test.root.x), Rows(test.root.y), test.root.mass)
+    x, y, outside = triangulate(stream, quick=False)
     return replace(test, root=Root(x, y, test.root.rest + outside))
 
 
@@ -97,7 +97,9 @@ def _rotate(problem: Problem, rows: Array, y: Array, by_row: Array | None) -> _R
     (n, p), skip, weights = rows.shape, int(problem.centres), problem.weights
     m = min(n - skip, p)
     if weights is None and by_row is None and n >= 8 * p:
-        return _Rotated(*triangulate(rows, y), None, n - skip - m, skip / n)
+        return _Rotated(
+            *triangulate(Stream(Rows(rows), Rows(y), None)), None, n - skip - m, skip / n
+        )
     root = sqrt_or_none(weights)
     columns, y = weigh(root, jnp.pad(rows, ((0, 0), (skip, 0)), constant_values=1)), weigh(root, y)
     if weights is None and by_row is None:

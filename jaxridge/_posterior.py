@@ -9,7 +9,8 @@ from jax import Array
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
-from jaxridge._design import Design, factored, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import read_regression, regress
 from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows
 from jaxridge._linalg import einsum, matmul, weigh
@@ -124,13 +125,13 @@ def posterior(
 @checked(undefined=SINGULAR)
 def _posterior(X: Problem | Design, y: Table, lam: Array, noise_var: Array) -> Posterior:
     (flat, grid), targets = flat_grid(lam), y.values.shape[1:]
-    design = factored(X, flat)
-    columns, centre_y = design.centred_targets(y)
+    regression = regress(X, y, flat)
+    design = regression.design
     a = poison(design.total * flat, ~design.is_singular(design.total * flat))
-    parts = coefficients(design, columns, a), design.centre, centre_y
+    parts = coefficients(regression, a), design.centre, regression.centre_y
     fit = make_fit(*parts, design.intercept, grid, targets)
     dropped = make_fit(*parts, "fit", grid, targets).intercept - fit.intercept
-    return Posterior(fit, jnp.broadcast_to(noise_var, targets), design, a, dropped)
+    return Posterior(fit, jnp.broadcast_to(noise_var, targets), design.slimmed(), a, dropped)
 
 
 def _times_noise(posterior: Posterior, unit: Array) -> Array:

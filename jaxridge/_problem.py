@@ -1,12 +1,13 @@
 """Read a design and its options, as every public function takes them."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge._centring import Table, centred, to_table
+from jaxridge._centring import Table, centred, centring, to_table
 from jaxridge._checks import (
     Shape,
     as_array,
@@ -16,9 +17,9 @@ from jaxridge._checks import (
     require_shape,
     working_dtype,
 )
-from jaxridge._linalg import sqrt_or_none, weigh
-from jaxridge._products import cross_products
+from jaxridge._linalg import weigh
 from jaxridge._results import pytree, static_field
+from jaxridge._stream import Stream
 
 # Up to this many columns, a wide design with a traced diagonal Γ may hold unpenalised columns.
 MAX_COLUMNS_FOR_TRACED_ZEROS = 512
@@ -68,15 +69,20 @@ class Problem:
     def centred(self) -> tuple[Array, Array]:
         return centred(self.X, self.weights, self.centres)
 
-    def cross_products(self, y: Array) -> tuple[Array, Array]:
-        """XᵀWX and XᵀWy of the centred rows, without storing them. Not smooth at weight zero."""
-        values = self.X.values if self.centres else self.X.absolute()
-        centre = centred(Table(values), self.weights, self.centres)[1]
+    def stream(self, y: Table | None = None) -> tuple[Stream, Array, Array]:
+        """The centred rows, with `y` as columns beside them, and the centres of both."""
+        targets = Table(self.X.values[:, :0]) if y is None else y.as_matrix()
+        x, centre_x = centring(self.X, self.weights, self.centres)
+        columns, centre_y = centring(targets, self.weights, self.centres)
+        return Stream(x, columns, self.weights), centre_x, centre_y
 
-        def prepare(rows: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-            return weigh(rows[2], Table(rows[0]).relative_to(centre)), weigh(rows[2], rows[1])
-
-        return cross_products(prepare, (values, y, sqrt_or_none(self.weights)))
+    def take(self, y: Table, rows: Array, padded: bool = True) -> tuple["Problem", Table]:
+        """These rows of the design and of `y`. If they are `padded`, a −1 gets weight zero."""
+        X, y = (table._replace(values=table.values[rows]) for table in (self.X, y))
+        weights = None if self.weights is None else self.weights[rows]
+        if padded:
+            weights = weigh(weights, (rows >= 0).astype(self.dtype))
+        return replace(self, X=X, weights=weights), y
 
     def checked_inputs(self) -> dict[str, Any]:
         return {"X": self.X, "weights": self.weights, "tikhonov": self.tikhonov}

@@ -1,55 +1,52 @@
 """Large matrix products, laid out the way that XLA runs fastest."""
 
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+from itertools import combinations_with_replacement, pairwise
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxridge._chunks import even_size
-from jaxridge._linalg import matmul, tied_to
+from jaxridge._linalg import matmul
 
 # XLA has no symmetric product. Panels this wide skip most of one triangle at full speed.
-_PANEL = 160
+_PANEL = 96
 _MOST_PANELS = 4
-# On a CPU, rows are taken about this many numbers at a time, which stay in cache.
-_BLOCK_NUMBERS = 2**19
-_LEAST_BLOCK_ROWS = 1024
+# Below this many multiply-adds, panels save less than they take to compile.
+_LEAST_WORK_FOR_PANELS = 3e7
 
 
-def _panels(B: Array) -> list[Array]:
-    """The rows of B Bᵀ, each panel from its diagonal on."""
-    count = max(1, min(_MOST_PANELS, len(B) // _PANEL))
-    edges = [len(B) * i // count for i in range(count + 1)]
-    return [matmul(B[start:stop], B[start:].T) for start, stop in pairwise(edges)]
+def panel_spans(size: int, length: int) -> list[slice]:
+    """How to cut the `size` vectors, each of this `length`, whose inner products are wanted."""
+    count = min(_MOST_PANELS, max(1, int((size / _PANEL) ** 0.6 + 0.5)))
+    if size * size * length < _LEAST_WORK_FOR_PANELS:
+        count = 1
+    edges = [(size * i // count + 8) // 16 * 16 for i in range(count)]
+    return [slice(*span) for span in pairwise([*edges, size])]
 
 
-def _mirrored(panels: list[Array]) -> Array:
-    if len(panels) == 1:
-        return panels[0]
-    size = panels[0].shape[1]
+def upper_tiles(panels: list[Array]) -> list[Array]:
+    """The tiles of B Bᵀ on and above the diagonal, for the B that these panels stack into."""
+    return [matmul(A, B.T) for A, B in combinations_with_replacement(panels, 2)]
+
+
+def mirrored(tiles: list[Array], spans: list[slice]) -> Array:
+    """The symmetric matrix that has these `upper_tiles`."""
+    if len(tiles) == 1:
+        return tiles[0]
     # Written in place: as one fused expression this takes XLA minutes to compile.
-    whole = jnp.zeros((size, size), panels[0].dtype)
-    for panel in panels:
-        start = size - panel.shape[1]
-        for part in (panel.T, panel):
-            whole = lax.dynamic_update_slice(whole, part, (start, start))
+    whole = jnp.zeros((spans[-1].stop,) * 2, tiles[0].dtype)
+    for tile, (rows, columns) in zip(tiles, combinations_with_replacement(spans, 2), strict=True):
+        whole = lax.dynamic_update_slice(whole, tile, (rows.start, columns.start))
+        if rows != columns:
+            whole = lax.dynamic_update_slice(whole, tile.T, (columns.start, rows.start))
     return whole
-
-
-def gram(A: Array) -> Array:
-    """AᵀA."""
-    if A.shape[1] >= len(A):
-        return _mirrored(_panels(A.T))
-    return cross_products(lambda A: (A, A[:, :0]), A)[0]
 
 
 @jax.custom_jvp
 def outer(A: Array) -> Array:
     """A Aᵀ."""
-    return _mirrored(_panels(A))
+    spans = panel_spans(*A.shape)
+    return mirrored(upper_tiles([A[span] for span in spans]), spans)
 
 
 @outer.defjvp
@@ -58,36 +55,16 @@ def _outer_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
     return outer(*primals), half + half.T
 
 
-def cross_products(prepare: Callable[[Any], tuple[Array, Array]], rows: Any) -> tuple[Array, Array]:
-    """XᵀX and Xᵀy for `X, y = prepare(rows)`, which acts row by row and is never stored whole."""
-    n, p = jax.tree.leaves(rows)[0].shape
-    size = even_size(
-        n, max(_BLOCK_NUMBERS // p, _LEAST_BLOCK_ROWS) if jax.default_backend() == "cpu" else n
-    )
-
-    def products(X: Array, y: Array) -> tuple[list[Array], Array]:
-        return _panels(X.T), matmul(y.T, X).T
-
-    def add_block(i: Array, sums: Any) -> Any:
-        # The last block is moved back to fit, over rows that are counted already.
-        start = jnp.minimum(i * size, n - size)
-        X, y = prepare(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
-        fresh = (start + jnp.arange(size, dtype=start.dtype) >= i * size)[:, None]
-        return jax.tree.map(jnp.add, sums, products(jnp.where(fresh, X, 0), y))
-
-    if size == n:
-        panels, moment = products(*prepare(rows))
-    else:
-        zeros = jax.tree.map(
-            jnp.zeros_like, jax.eval_shape(lambda rows: products(*prepare(rows)), rows)
-        )
-        panels, moment = lax.fori_loop(0, -(-n // size), add_block, tied_to(rows, zeros))
-    return _mirrored(panels), moment
+def gram(A: Array) -> Array:
+    """AᵀA."""
+    return outer(A.T)
 
 
 def apply(matrix: Array, x: Array) -> Array:
-    """`matrix`, `(n, k)`, times each of `(L, k, q)`, as one product."""
+    """`matrix`, `(n, k)`, times each of `(L, k, q)`, transposing as little as it can."""
     count, k, q = x.shape
     if q == 1:
         return matmul(x[..., 0], matrix.T)[..., None]
+    if count > 1 and q >= max(len(matrix), 64):
+        return matmul(jnp.broadcast_to(matrix, (count, *matrix.shape)), x)
     return matmul(matrix, x.swapaxes(0, 1).reshape(k, -1)).reshape(-1, count, q).swapaxes(0, 1)

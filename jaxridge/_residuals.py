@@ -19,12 +19,11 @@ from jax import Array, lax
 
 from jaxridge._autodiff import blend, graft, not_negative
 from jaxridge._design import Design
+from jaxridge._factor import Regression
+from jaxridge._gram_basis import split_targets
 from jaxridge._inverse import Inverse, logdet_change, trace, trace_of_sandwich
 from jaxridge._linalg import matmul, weigh
 from jaxridge._products import apply
-
-# For this many, a second projection costs next to nothing and gains a digit in tiny residuals.
-_FEW_TARGETS = 16
 
 
 @jax.custom_jvp
@@ -63,35 +62,32 @@ class Residuals(NamedTuple):
     y: Array  # (n, q)
     along: Array  # (k, q): readᵀy, zero in null directions
     outside: Array  # (n, q): P y
+    floor: Array  # (q,): its weighted sum of squares
     outside_diagonal: Array  # (n,)
     leverages: Array  # (n, k): each direction's share of each row
     dimensions: Array  # the rank of P
     row_count: Array  # rows of positive weight
 
     @classmethod
-    def of(cls, design: Design, y: Array) -> "Residuals":
+    def of(cls, regression: Regression) -> "Residuals":
+        design, y, _, projection = regression
         maps, weights, frozen_y = lax.stop_gradient((design.maps(), design.weights, y))
         alive, centres = design.basis.alive, design.problem.centres
         weights = jnp.ones(len(y), y.dtype) if weights is None else weights
         row_count = (weights > 0).astype(y.dtype).sum()
         dimensions = lax.stop_gradient(row_count - int(centres) - alive.sum())
-        along = weigh(alive, matmul(maps.read.T, frozen_y))
         leverages = maps.write * maps.read
         diagonal = 1 - leverages.sum(1) - (weights / weights.sum() if centres else 0)
         vanishes = (dimensions <= 0) & (weights > 0) & design.spectral
-        outside = frozen_y - matmul(maps.write, along)
-        if design.spectral and y.shape[1] <= _FEW_TARGETS:
-            missed = weigh(alive, matmul(maps.read.T, outside))
-            along, outside = along + missed, outside - matmul(maps.write, missed)
+        read = maps.read * alive[None] if design.problem.dual else maps.read
+        along, outside = split_targets(maps.write, read, frozen_y, twice=design.spectral)
         outside = jnp.where(vanishes[:, None], 0, outside)
+        floor = weigh(weights, outside**2).sum(0)
+        if projection is not None:
+            along, floor = projection.y, jnp.where(vanishes.any(), 0, projection.rest)
         diagonal = jnp.where(vanishes, 0, jnp.maximum(diagonal, 0))
-        return cls(
-            design,
-            y,
-            *lax.stop_gradient((along, outside, diagonal, leverages)),
-            dimensions,
-            row_count,
-        )
+        frozen = lax.stop_gradient((along, outside, floor, diagonal, leverages))
+        return cls(design, y, *frozen, dimensions, row_count)
 
     def _blend(
         self,
@@ -133,9 +129,8 @@ class Residuals(NamedTuple):
         """The weighted residual sum of squares, `(L, 1, q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            floor = weigh(self.design.weights, self.outside**2).sum(0)[None, None]
             leaks = self._leaks(a, rescale & (self.dimensions <= 0))
-            return floor + _sum_over_directions(leaks**2, self.along**2)
+            return self.floor[None, None] + _sum_over_directions(leaks**2, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
             residuals = self.smooth_residuals(a) / self.divisor(a, rescale & (self.dimensions <= 0))
@@ -147,8 +142,8 @@ class Residuals(NamedTuple):
         """The sum of squares plus the penalty, rescaled if saturated: `(L, 1, q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            floor = weigh(self.design.weights, self.outside**2).sum(0)[None, None]
-            return floor + _sum_over_directions(self._leaks(a, self.dimensions <= 0), self.along**2)
+            leaks = self._leaks(a, self.dimensions <= 0)
+            return self.floor[None, None] + _sum_over_directions(leaks, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
             residuals = self.smooth_residuals(a) / self.divisor(a, self.dimensions <= 0)

@@ -7,9 +7,11 @@ from jax import Array, lax
 
 from jaxridge import _linalg
 from jaxridge._autodiff import derivative_only, graft, not_negative
+from jaxridge._centring import Rows
 from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
-from jaxridge._linalg import einsum, epsilon, fall_back, matmul, pad_to, sqrt_or_none, weigh
-from jaxridge._products import cross_products
+from jaxridge._gram_basis import residual_squares
+from jaxridge._linalg import einsum, epsilon, fall_back, matmul, pad_to, weigh
+from jaxridge._stream import Stream
 
 
 class Root(NamedTuple):
@@ -63,29 +65,33 @@ class Root(NamedTuple):
         slack = einsum("ij,ljq->liq", self.slack_xx, coef) - 2 * self.slack_xy[None]
         return error + derivative_only((coef * slack).sum(1))
 
-    def reduced(self, divisor: float = 1) -> "Root":
-        """The same moments, over `divisor`, on p rows."""
-        p, root = self.x.shape[1], sqrt_or_none(self.mass)
-        x, y = lax.stop_gradient((weigh(root, self.x), weigh(root, self.y)))
-        x, y, rest = triangulate(pad_to(x, p), pad_to(y, p))
-        return Root(
-            x / divisor**0.5,
-            y / divisor**0.5,
-            graft(rest + self.rest, self.yy()) / divisor,
-            None,
-            derivative_only(self.xx() / divisor),
-            derivative_only(self.xy() / divisor),
-        )
+    def reduced(self) -> "Root":
+        """The same moments on p rows."""
+        return reduce_rows(Stream(Rows(self.x), Rows(self.y), self.mass), self)
 
 
-def triangulate(x: Array, y: Array, quick: bool = True) -> tuple[Array, Array, Array]:
-    """R and Qᵀy of x = QR, and each target's squared norm outside Q.
+def reduce_rows(stream: Stream, smooth: Root, divisor: float = 1) -> Root:
+    """The moments of `smooth`, over `divisor`, on p rows. Its own are read through `stream`."""
+    x, y, rest = triangulate(lax.stop_gradient(stream))
+    return Root(
+        x / divisor**0.5,
+        y / divisor**0.5,
+        graft(rest + smooth.rest, smooth.yy()) / divisor,
+        None,
+        derivative_only(smooth.xx() / divisor),
+        derivative_only(smooth.xy() / divisor),
+    )
+
+
+def triangulate(stream: Stream, quick: bool = True) -> tuple[Array, Array, Array]:
+    """The p×p R and Qᵀy of x = QR, and each target's squared norm outside Q.
 
     `quick` permits a Gram matrix where that is accurate.
     """
-    p = x.shape[1]
+    n, p = stream.x.values.shape
 
     def by_reflections() -> tuple[Array, Array, Array]:
+        x, y = (pad_to(rows, p) for rows in stream.whole())
         if y.shape[1] <= p:
             R = _linalg.qr_triangle(jnp.concatenate([x, y], 1))
             return R[:p, :p], R[:p, p:], (R[p:, p:] ** 2).sum(0)
@@ -93,16 +99,19 @@ def triangulate(x: Array, y: Array, quick: bool = True) -> tuple[Array, Array, A
         along = matmul(Q.T, y)
         return R, along, ((y - matmul(Q, along)) ** 2).sum(0)
 
-    if not quick or len(x) < 2 * p or not worth_a_gram_matrix(*x.shape):
+    if not quick or n < 1.25 * p or not worth_a_gram_matrix(n, p):
         return by_reflections()
-    data, moment = cross_products(lambda rows: rows, (x, y))
-    factor = cholesky(data)
+    products = stream.cross_products()
+    factor = cholesky(products.xx)
 
     def by_gram_matrix() -> tuple[Array, Array, Array]:
-        coef = factor.solve(moment)
-        return factor.root, matmul(factor.root, coef), ((y - matmul(x, coef)) ** 2).sum(0)
+        coef = factor.solve(products.xy)
+        rest = residual_squares(stream, products, coef, factor.condition)
+        return factor.root, matmul(factor.root, coef), rest
 
-    return fall_back(factor.condition > condition_limit(x), by_reflections, by_gram_matrix)
+    return fall_back(
+        factor.condition > condition_limit(products.xx), by_reflections, by_gram_matrix
+    )
 
 
 def is_covariance(cov: Array) -> Array:
@@ -131,9 +140,8 @@ def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
         valid = (values[0] >= -8 * rounding) & (explained <= var * (1 + 16 * rounding)).all()
         kept = (values > rounding)[:, None]
         root = jnp.sqrt(values)[:, None]
-        x = jnp.where(kept, root * vectors.T * scale[None], 0) * (jnp.diagonal(cov) != 0)[
-            None
-        ].astype(cov.dtype)
+        varies = (jnp.diagonal(cov) != 0).astype(cov.dtype)
+        x = jnp.where(kept, root * vectors.T * (scale * varies)[None], 0)
         return x, jnp.where(kept, along / root, 0), valid
 
     x, y, valid = fall_back(factor.condition * eps > 1e-4, by_eigenvalues, by_cholesky)

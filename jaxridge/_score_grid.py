@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxridge._centring import Table
 from jaxridge._checks import checked, require_axes
-from jaxridge._design import Design, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import read_regression
 from jaxridge._nested import for_each_size
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_ps
 from jaxridge._scores import NOTHING_LEFT, Score, gcv_score, loo_score

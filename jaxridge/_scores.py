@@ -12,7 +12,8 @@ from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
-from jaxridge._design import Design, factored, read_regression
+from jaxridge._design import Design
+from jaxridge._factor import Regression, factored, read_regression, regress
 from jaxridge._fit import coefficients
 from jaxridge._left_out import LeftOut
 from jaxridge._linalg import einsum, matmul, weigh
@@ -25,8 +26,8 @@ NOTHING_LEFT = (
     "so too few rows are left to judge by"
 )
 
-# (design, y, flat λ) -> (L, q), or (L, n, q) for predictions
-Score = Callable[[Design, Table, Array], Array]
+# (X, y, flat λ) -> (L, q), or (L, n, q) for predictions
+Score = Callable[[Problem | Design, Table, Array], Array]
 
 
 def loo(
@@ -147,7 +148,7 @@ def _evaluate(
 
 def _score(X: Problem | Design, y: Table, lam: Array, score: Score, per_target: bool) -> Array:
     flat, grid = flat_grid(lam, per_target)
-    result = score(factored(X), y, flat)
+    result = score(X, y, flat)
     return result.reshape(grid + result.shape[1:-1] + y.values.shape[1:])
 
 
@@ -156,12 +157,12 @@ _defined_score = checked("score", "per_target", undefined=NOTHING_LEFT)(_score)
 _likelihood = checked("score", "per_target")(_score)
 
 
-def _dropped_intercept(design: Design, y: Array, centre_y: Array, a: Array) -> tuple[Array, Array]:
+def _dropped_intercept(regression: Regression, a: Array) -> tuple[Array, Array]:
     """The intercept `(L, 1, q)`, and the weight `(L, n, Q)` of each row's target in it."""
-    maps = design.maps()
+    design, maps = regression.design, regression.design.maps()
     inverse, mean_x = design.inverse(maps, a), matmul(design.centre.sum(0), maps.right)
-    x = inverse.solve(matmul(maps.read.T, y))
-    offset = centre_y.sum(0)[None, None] - einsum("k,lkq->lq", mean_x, x)[:, None]
+    x = inverse.solve(regression.along())
+    offset = regression.centre_y.sum(0)[None, None] - einsum("k,lkq->lq", mean_x, x)[:, None]
     pull = inverse.solve(
         jnp.broadcast_to(mean_x[:, None], (len(mean_x), a.shape[2])), transposed=True
     )
@@ -169,56 +170,60 @@ def _dropped_intercept(design: Design, y: Array, centre_y: Array, a: Array) -> t
 
 
 def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]) -> Array:
-    columns, centre_y = design.centred_targets(y)
-    rows = LeftOut.of(Residuals.of(design, columns))
+    regression = regress(design, y)
+    rows = LeftOut.of(Residuals.of(regression))
 
     def chunk(a: Array) -> Array:
         left_out = rows.errors(a)
         if design.intercept == "drop":
-            offset, influence = _dropped_intercept(design, columns, centre_y, a)
+            offset, influence = _dropped_intercept(regression, a)
             left_out = offset + left_out * (1 - influence)
         return reduce(left_out)
 
-    return map_penalties(chunk, design.total * lam, columns.size)
+    return map_penalties(chunk, design.total * lam, y.values.size)
 
 
-def loo_score(design: Design, y: Table, lam: Array) -> Array:
+def loo_score(X: Problem | Design, y: Table, lam: Array) -> Array:
+    design = factored(X)
     shares = weigh(design.weights, jnp.ones_like(design.rows[:, 0])) / design.total
     return _over_left_out(design, y, lam, lambda errors: matmul(errors.mT**2, shares))
 
 
-def _loo_predictions(design: Design, y: Table, lam: Array) -> Array:
-    return _over_left_out(design, y, lam, lambda errors: y.as_matrix().absolute()[None] - errors)
+def _loo_predictions(X: Problem | Design, y: Table, lam: Array) -> Array:
+    targets = y.as_matrix().absolute()[None]
+    return _over_left_out(factored(X), y, lam, lambda errors: targets - errors)
 
 
-def gcv_score(design: Design, y: Table, lam: Array) -> Array:
-    columns, centre_y = design.centred_targets(y)
-    residuals, a = Residuals.of(design, columns), design.total * lam
+def gcv_score(X: Problem | Design, y: Table, lam: Array) -> Array:
+    regression = regress(X, y)
+    design, residuals = regression.design, Residuals.of(regression)
+    a = design.total * lam
     if design.intercept == "drop":
         squares = residuals.sum_of_squares(a)
-        squares += design.total * _dropped_intercept(design, columns, centre_y, a)[0] ** 2
+        squares += design.total * _dropped_intercept(regression, a)[0] ** 2
         left = 1 + residuals.trace(a) * residuals.divisor(a, residuals.dimensions <= 0)
     else:
         squares, left = residuals.sum_of_squares(a, rescale=True), residuals.trace(a)
     return (squares / design.total * (residuals.row_count / left) ** 2)[:, 0]
 
 
-def _contrasts(design: Design, y: Table, lam: Array) -> tuple[Residuals, Array, Array]:
+def _contrasts(X: Problem | Design, y: Table, lam: Array) -> tuple[Residuals, Array, Array]:
     """The residuals, nλ, and how many dimensions of y the flat priors leave."""
-    residuals = Residuals.of(design, design.centred_targets(y)[0])
+    residuals = Residuals.of(regress(X, y))
+    design = residuals.design
     free = (design.basis.alive * (design.basis.stiffness == 0).astype(lam.dtype)).sum()
     return residuals, design.total * lam, residuals.row_count - int(design.problem.centres) - free
 
 
-def _reml_noise_var(design: Design, y: Table, lam: Array) -> Array:
-    residuals, a, dimensions = _contrasts(design, y, lam)
-    return (residuals.objective(a) * residuals.divisor(a, residuals.dimensions <= 0) / dimensions)[
-        :, 0
-    ]
+def _reml_noise_var(X: Problem | Design, y: Table, lam: Array) -> Array:
+    residuals, a, dimensions = _contrasts(X, y, lam)
+    objective = residuals.objective(a) * residuals.divisor(a, residuals.dimensions <= 0)
+    return objective[:, 0] / dimensions
 
 
-def _reml_score(design: Design, y: Table, lam: Array) -> Array:
-    residuals, a, dimensions = _contrasts(design, y, lam)
+def _reml_score(X: Problem | Design, y: Table, lam: Array) -> Array:
+    residuals, a, dimensions = _contrasts(X, y, lam)
+    design = residuals.design
     # If the fit can interpolate, the rescalings of these two terms cancel.
     twice = dimensions * (1 + jnp.log(2 * math.pi * residuals.objective(a) / dimensions))
     twice += residuals.logdet(a) + lax.stop_gradient(design.basis.free_logdet)
@@ -240,9 +245,9 @@ def _penalty_logdet_change(tikhonov: Array) -> Array:
 
 def _logdet_slope(tikhonov: Array) -> Array:
     """2 Γ⁺ᵀ. The pseudo-inverse is the least-squares fit to the identity."""
-    design = factored(Problem(Table(tikhonov), None, None, "none", True))
-    zero = jnp.zeros((1, 1, 1), tikhonov.dtype)
-    return 2 * coefficients(design, jnp.eye(len(tikhonov), dtype=tikhonov.dtype), zero)[0].T
+    identity = Table(jnp.eye(len(tikhonov), dtype=tikhonov.dtype))
+    regression = regress(Problem(Table(tikhonov), None, None, "none", True), identity)
+    return 2 * coefficients(regression, jnp.zeros((1, 1, 1), tikhonov.dtype))[0].T
 
 
 @jax.custom_jvp

@@ -13,7 +13,7 @@ from jaxridge._products import gram, outer
 # Up to this size LAPACK's default SVD is already the QR iteration.
 _SMALL = 25
 # eigh saves so much over an SVD that a Gram matrix pays from this many multiply-adds.
-_LEAST_WORK = 1500
+LEAST_WORK_FOR_EIGH = 1500
 # Columns whose norms lie within this ratio lose at most that many roundings to the default SVD.
 _SIMILAR_SCALES = 64
 
@@ -32,12 +32,22 @@ class Svd(NamedTuple):
     rounding: Array
 
 
-def decompose(Z: Array, norms: Array | None = None) -> Svd:
-    """`norms` are the columns' norms before any projection that left rounding in them."""
-    wide = Z.shape[1] > Z.shape[0]
-    if norms is not None or not worth_a_gram_matrix(len(Z), Z.shape[1], _LEAST_WORK):
-        return _by_reflections(Z, norms)
-    product = outer(Z) if wide else gram(Z)
+class Spectrum(NamedTuple):
+    """The singular values of Z, as in `Svd`, and the eigenvectors of its smaller Gram matrix."""
+
+    values: Array
+    vectors: Array
+    rounding: Array
+    condition: Array
+    accurate: Array
+
+
+def smallest_safe_square(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).tiny) ** 0.75
+
+
+def spectrum(product: Array, Z: Array) -> Spectrum:
+    """Of `Z`, only the shape and type are read."""
     # Dead columns, or rows, are common. A negative diagonal keeps them apart in the spectrum.
     dead, aside = jnp.diagonal(product) == 0, jnp.diagonal(product).max()
     squares, vectors = _linalg.eigh(product - jnp.diag(jnp.where(dead, aside, 0)))
@@ -45,11 +55,21 @@ def decompose(Z: Array, norms: Array | None = None) -> Svd:
     alive = squares > -aside / 2
     smallest = jnp.where(alive, squares, jnp.inf).min()
     condition = squares[0] / smallest
+    rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
+    in_range = (smallest > smallest_safe_square(Z)) & jnp.isfinite(aside)
+    accurate = in_range & (condition < condition_limit(Z))
+    return Spectrum(jnp.sqrt(jnp.where(alive, squares, 0)), vectors, rounding, condition, accurate)
+
+
+def decompose(Z: Array) -> Svd:
+    """Through a Gram matrix where that is accurate, and otherwise `by_reflections`."""
+    wide = Z.shape[1] > Z.shape[0]
+    if not worth_a_gram_matrix(len(Z), Z.shape[1], LEAST_WORK_FOR_EIGH):
+        return by_reflections(Z)
+    values, vectors, rounding, _, accurate = spectrum(outer(Z) if wide else gram(Z), Z)
 
     def by_gram_matrix() -> Svd:
-        values = jnp.sqrt(jnp.where(alive, squares, 0))
-        rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
-        scaled = jnp.where(alive[None], vectors / values[None], 0)
+        scaled = jnp.where(values[None] > 0, vectors / values[None], 0)
         if wide:
             return Svd(vectors, values, matmul(scaled.T, Z), rounding)
         return Svd(matmul(Z, scaled), values, vectors.T, rounding)
@@ -58,11 +78,7 @@ def decompose(Z: Array, norms: Array | None = None) -> Svd:
         """The branches return rightᵀ, which is the faster product for a wide Z."""
         return svd._replace(right=svd.right.T)
 
-    in_range = (smallest > jnp.finfo(Z.dtype).tiny ** 0.75) & jnp.isfinite(aside)
-    accurate = in_range & (condition < condition_limit(Z))
-    return transposed(
-        fall_back(~accurate, lambda: transposed(_by_reflections(Z, None)), by_gram_matrix)
-    )
+    return transposed(fall_back(~accurate, lambda: transposed(by_reflections(Z)), by_gram_matrix))
 
 
 def column_norms(Z: Array) -> Array:
@@ -78,7 +94,8 @@ def _tolerance(Z: Array) -> float:
     return margin * epsilon(Z) * (8 + max(Z.shape) ** 0.25 + growth * min(Z.shape) ** 0.5)
 
 
-def _by_reflections(Z: Array, norms: Array | None) -> Svd:
+def by_reflections(Z: Array, norms: Array | None = None) -> Svd:
+    """`norms` are the columns' norms before any projection that left rounding in them."""
     if Z.shape[1] > Z.shape[0]:
         own_norms = column_norms(Z)
         order = jnp.argsort(-own_norms)  # reflections keep small rows only after the large ones

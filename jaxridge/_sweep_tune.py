@@ -13,6 +13,7 @@ from jaxridge._checks import poison, require_values, values_are_good
 from jaxridge._design import Design
 from jaxridge._devices import collect, stage
 from jaxridge._errors import exact_errors
+from jaxridge._factor import regress
 from jaxridge._nested import for_each_size
 from jaxridge._schedule import join_chunks, require_room, run_chunks
 from jaxridge._sweep import read_sweep
@@ -83,12 +84,11 @@ def _tune_draws(own: Inputs, shared: Inputs, static: tuple[Job, Any, Any]) -> Tu
         draw, good = make_draw({**shared, **own}, job), values_are_good(**shared, **own)
 
         def search(design: Design) -> Tuned:
-            test = draw.test.leading(design.shape[1])
+            test, regression = draw.test.leading(design.shape[1]), regress(design, draw.mean)
 
             def loss(lam: Array) -> Array:
-                _, bias2, variance = exact_errors(
-                    design, draw.mean, poison(lam, good).reshape(1, 1, 1), draw.noise_var, test
-                )
+                flat = poison(lam, good).reshape(1, 1, 1)
+                _, bias2, variance = exact_errors(regression, flat, draw.noise_var, test)
                 return (bias2 + variance).sum()
 
             tuned = tune(

@@ -4,27 +4,21 @@ They use scikit-learn's scale, `alpha = n * lam`, and return NumPy arrays. float
 computed in float32 and all other data in float64, whatever JAX's x64 flag says.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxridge._checks import require_values
-from jaxridge._design import factor
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
 from jaxridge._host import aligned
-from jaxridge._kfold import fold_scorer
-from jaxridge._scores import loo
-from jaxridge._splits import FoldPlan, read_folds
-from jaxridge._tune import tune
+from jaxridge._selection import select
+from jaxridge._splits import read_folds
 
 __all__ = ["Ridge", "RidgeCV"]
 
@@ -198,7 +192,7 @@ class RidgeCV(_Linear):
         lams = None if alphas is None else (alphas / total).astype(X.dtype)
         with jax.enable_x64(X.dtype == np.float64):
             per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
-            choice, score, result = _select(X, y, lams, plan, **options, per_target=per_target)
+            choice, score, result = select(X, y, lams, plan, **options, per_target=per_target)
         if not np.isfinite(score).all():
             require_values(X=X)
             raise ValueError(
@@ -209,34 +203,3 @@ class RidgeCV(_Linear):
         )
         self.alpha_, self.best_score_ = chosen[()], -np.array(score, np.float64)[()]
         return self._keep(result)
-
-
-@partial(jax.jit, static_argnames=("intercept", "per_target"))
-def _select(
-    X: Array,
-    y: Array,
-    lams: Array | None,
-    plan: FoldPlan | None,
-    intercept: str,
-    weights: Array | None,
-    per_target: bool,
-) -> tuple[Array, Array, Fit]:
-    """The best λ, or its place in `lams`, its score, and the fit."""
-    score: Callable[..., Array]
-    refit: Callable[..., Fit]
-    if plan is None:
-        design = factor(X, intercept=intercept, weights=weights)
-        score, refit = partial(loo, design, y), partial(fit, design, y)
-    else:
-        score, refit = fold_scorer(X, y, plan, intercept, weights, reused=lams is None)
-
-    def pooled(scores: Array) -> Array:
-        return scores if per_target or y.ndim == 1 else scores.mean(-1)
-
-    if lams is None:
-        start = jnp.ones(y.shape[1:] if per_target else (), X.dtype)
-        best = tune(lambda lam: pooled(score(lam, per_target=per_target)), start)
-        return best.lam, best.loss, refit(best.lam, per_target=per_target)
-    scores = jnp.nan_to_num(pooled(score(lams)), nan=jnp.inf, posinf=jnp.inf)
-    place = jnp.argmin(scores, axis=0)
-    return place, scores.min(0), refit(lams[place], per_target=per_target)

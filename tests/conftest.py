@@ -1,6 +1,11 @@
 import jax
 import numpy as np
 import pytest
+import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is limited too)
+from threadpoolctl import threadpool_limits
+
+# Test processes already fill the cores, and idle BLAS threads spin.
+threadpool_limits(1)
 
 
 @pytest.fixture

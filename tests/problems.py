@@ -17,6 +17,7 @@ KINDS = {
     "long": (60, 4, True, "fit", "zeros", None),
     "gram": (150, 50, False, "fit", "zeros", "diagonal"),
     "gram-dead": (90, 50, True, "drop", None, "differences"),
+    "gram-none": (152, 50, True, "none", None, None),
     "gram-wide": (20, 70, False, "fit", "zeros", None),
 }
 

@@ -125,8 +125,8 @@ def random_direction(arrays):
 @pytest.mark.parametrize(
     ("function", "kind"),
     [(fits, kind) for kind in ("orthonormal", "gram", "gram-wide")]
-    + [(exact_errors, kind) for kind in ("tall-dead", "wide-dead")]
-    + [(leave_one_out, "differences"), (leave_one_out, "wide"), (folds, "long")]
+    + [(exact_errors, kind) for kind in ("tall-dead", "wide-dead", "gram-none")]
+    + [(leave_one_out, "differences"), (leave_one_out, "wide"), (folds, "long"), (folds, "gram")]
     + [(streamed, "tall-dead"), (grid, "wide-drop")],
 )
 def test_first_and_second_derivatives(function, kind):

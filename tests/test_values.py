@@ -98,6 +98,14 @@ def test_kfold(case, dtype):
     check(dtype, ridge.kfold(X, y, LAMS, folds=3, **options), [score for score, _ in refits])
 
 
+@cases("gram gram-dead gram-none gram-wide")
+def test_kfold_at_one_lam(case, dtype):
+    X, y, options = case
+    score, predictions = oracle.held_out(X, y, 0.3, oracle.blocks(len(X), 3), **options)
+    check(dtype, ridge.kfold(X, y, 0.3, folds=3, **options), score)
+    check(dtype, ridge.kfold_predict(X, y, 0.3, folds=3, **options), predictions)
+
+
 @cases("tall-dead wide-none differences", "gram")
 def test_moments_fit_equals_the_fit_to_their_rows(case, dtype):
     X, y, options = case

@@ -1,0 +1,100 @@
+"""Cross-validation over a grid of λ: one spectral basis for each split."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge._centring import Table
+from jaxridge._checks import poison
+from jaxridge._chunks import map_penalties
+from jaxridge._design import Design
+from jaxridge._factor import regress
+from jaxridge._linalg import einsum
+from jaxridge._moments import Moments, moments_of, pool, training_design
+from jaxridge._problem import Problem
+from jaxridge._root import Root
+from jaxridge._splits import FoldPlan
+
+
+class HeldOut(NamedTuple):
+    """One split's fit for any penalty a = nλ, and its test rows in the basis of that fit."""
+
+    design: Design
+    along: Array
+    centre_y: Array
+    # Turns the full data's a into this design's. NaN for a split without weight.
+    scale: Array
+    test: Root
+    factor: Array  # turns the errors of `test` into a sum
+    weight: Array
+
+    def _solve(self, a: Array) -> Array:
+        return self.design.inverse(self.design.maps(), self.scale * a).solve(self.along)
+
+    def squared_error(self, a: Array) -> Array:
+        """`(L, q)`, summed over the test rows."""
+        numbers = self.test.y.size + self.along.size
+        errors = map_penalties(lambda a: self.test.squared_error(self._solve(a)), a, numbers)
+        return self.factor * errors
+
+    def predict(self, a: Array) -> Array:
+        """`(rows, L, q)`."""
+        varying = einsum("mk,lkq->mlq", self.test.x, self._solve(a))
+        return varying + self.centre_y.sum(0)[None, None]
+
+
+class Folds:
+    """The data of a cross-validation, with each group of rows reduced to its moments."""
+
+    def __init__(self, problem: Problem, y: Table, plan: FoldPlan) -> None:
+        self.problem, self.y, self.plan = problem, y.as_matrix(), plan
+        self.groups = None if plan.groups is None else lax.map(self._moments, plan.groups)
+
+    def _moments(self, rows: Array) -> Moments:
+        part, y = self.problem.take(self.y, rows)
+        return moments_of(part.X, y, part.weights, jnp.zeros((), part.dtype))
+
+    def _hold_out(self, train: Array, test: Array | Moments) -> HeldOut:
+        problem = self.problem
+        if self.groups is None:
+            regression = regress(*problem.take(self.y, train, padded=not self.plan.equal_trains))
+            design, along = regression.design, regression.along()
+            centres = [design.centre, regression.centre_y]
+            scale = poison(jnp.ones_like(design.total), design.total > 0)
+        else:
+            counts = self.groups.count * train.astype(problem.dtype)
+            moments = pool(replace(self.groups, count=counts))
+            options = problem.intercept, problem.tikhonov, problem.all_penalised
+            design, along, *centres = training_design(moments, *options, None)
+            scale = poison(design.total / moments.count, moments.count > 0)
+        centre_x, centre_y = (int(problem.intercept == "fit") * centre for centre in centres)
+        if isinstance(test, Moments):
+            root, factor, weight = test.about(centre_x, centre_y), test.count, test.count
+        else:
+            part, y = problem.take(self.y, test)
+            x, targets = part.X.relative_to(centre_x), y.relative_to(centre_y)
+            root = Root(x, targets, jnp.zeros_like(targets[0]), part.weights)
+            factor, weight = jnp.ones_like(scale), part.total_weight()
+        root = root.in_basis(design.maps().right)
+        return HeldOut(design.slimmed(), along, centre_y, scale, root, factor, weight)
+
+    def map(self, fn: Callable[[HeldOut], Any]) -> Any:
+        """Stack `fn` over the splits, holding one at a time."""
+        splits = self.plan.train, self.groups if self.plan.groups_are_tests else self.plan.test
+        one = jax.checkpoint(lambda split: fn(self._hold_out(*split)), prevent_cse=False)
+        return lax.map(one, splits)
+
+    def stored(self) -> Callable[[Callable[[HeldOut], Any]], Any]:
+        """`map`, with every split factored once and kept."""
+        return partial(lax.map, xs=self.map(lambda split: split))
+
+
+def pooled_error(over_splits: Callable[[Callable[[HeldOut], Any]], Any], a: Array) -> Array:
+    """The mean squared error `(L, q)` over all test rows."""
+    sums, weights = over_splits(lambda split: (split.squared_error(a), split.weight))
+    return sums.sum(0) / weights.sum()

@@ -1,0 +1,83 @@
+"""Cross-validation at a single λ: one Cholesky factor for each split."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxridge._autodiff import graft
+from jaxridge._centring import Table, pooled_centre
+from jaxridge._fit import solve_directly
+from jaxridge._linalg import matmul, weigh
+from jaxridge._problem import Problem
+from jaxridge._splits import FoldPlan
+from jaxridge._stream import CrossProducts, Stream
+
+
+class _Groups(NamedTuple):
+    """For each group of rows, frozen and about its own mean."""
+
+    weight: Array
+    shifts: tuple[Any, Any]
+    products: CrossProducts
+
+    @classmethod
+    def of(cls, problem: Problem, y: Table, groups: Array) -> "_Groups":
+        def one(rows: Array) -> _Groups:
+            part, targets = problem.take(y, rows)
+            stream = part.stream(targets)[0]
+            shifts = stream.x.shift, stream.y.shift
+            return cls(part.total_weight(), shifts, stream.cross_products())
+
+        problem, y = lax.stop_gradient((problem, y))
+        return lax.map(one, groups)
+
+    def join(self, uses: Array, stream: Stream, centres: bool) -> tuple[Stream, CrossProducts]:
+        """The products of a split's `stream`, which gets its mean without reading its rows."""
+        xx, xy, yy = (
+            matmul(uses, x.reshape(len(x), -1)).reshape(x.shape[1:]) for x in self.products
+        )
+        if not centres:
+            return stream, CrossProducts(xx, xy, yy)
+        weight = uses * self.weight
+        (shift_x, gaps_x), (shift_y, gaps_y) = (
+            pooled_centre(shifts, weight / weight.sum()) for shifts in self.shifts
+        )
+        pulls = weigh(weight, gaps_x).T
+        between = matmul(pulls, gaps_x), matmul(pulls, gaps_y), matmul(weight, gaps_y**2)
+        assert stream.x.shift is not None and stream.y.shift is not None
+        x = stream.x._replace(shift=graft(shift_x, stream.x.shift))
+        y = stream.y._replace(shift=graft(shift_y, stream.y.shift))
+        return Stream(x, y, stream.weights), CrossProducts(*map(jnp.add, (xx, xy, yy), between))
+
+
+def held_out_residuals(problem: Problem, y: Table, plan: FoldPlan, a: Array, reduce: Any) -> Any:
+    """Stack `reduce(residuals, weights)` of each split's test rows, for columns `y`."""
+    if plan.groups is not None:
+        groups = _Groups.of(problem, y, plan.groups)
+        labels = jnp.arange(len(plan.groups), dtype=jnp.int32)[:, None]
+        places = jnp.where(plan.groups < 0, len(y.values), plan.groups)
+        group_of_row = jnp.zeros(len(y.values), jnp.int32).at[places].set(labels, mode="drop")
+
+    def one(split: tuple[Array, Array]) -> Any:
+        if plan.groups is None:
+            train, targets = problem.take(y, split[0], padded=not plan.equal_trains)
+            stream, products = train.stream(targets)[0], None
+        else:
+            uses = split[0].astype(a.dtype)
+            train, targets = replace(problem, weights=weigh(problem.weights, uses[group_of_row])), y
+            stream, products = groups.join(uses, train.stream(y)[0], problem.centres)
+        # A split without weight gives NaN.
+        penalty = a * jnp.where(train.total_weight() > 0, 1, jnp.nan).astype(a.dtype)
+        coef = solve_directly(train, targets, stream, penalty, products)
+        test, wanted = problem.take(y, split[1])
+        if problem.intercept == "drop":
+            x, wanted_rows = test.X.absolute(), wanted.absolute()
+        else:
+            x = stream.x._replace(values=test.X.values).whole()
+            wanted_rows = stream.y._replace(values=wanted.values).whole()
+        return reduce(wanted_rows - matmul(x, coef), test.weights)
+
+    return lax.map(jax.checkpoint(one, prevent_cse=False), (plan.train, plan.test))
