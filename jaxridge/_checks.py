@@ -141,7 +141,8 @@ def checked(
         def arrays_of(inputs: dict[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in inputs.items() if name not in static}
 
-        @functools.partial(jax.jit, static_argnames=static)
+        # Inlined, so that `tune` sees which steps do not depend on λ.
+        @functools.partial(jax.jit, static_argnames=static, inline=True)
         def compiled(**inputs: Any) -> tuple[T, Array]:
             arrays = arrays_of(inputs)
             lam = arrays.pop("lam", None)

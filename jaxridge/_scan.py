@@ -24,6 +24,8 @@ class Search(NamedTuple):
     objective: Callable[[Array, list], Array]
     unravel: Callable[[Array], Any]
     separate: bool
+    # Separate problems get all their slopes from one forward pass, which compiles much faster.
+    forward: bool
     # How many points to scan between bounds, or None without bounds.
     points: int | None
     optimizer: optax.GradientTransformation | None
@@ -34,7 +36,12 @@ class Search(NamedTuple):
         return x if self.separate else reduce(x, axis=-1, keepdims=True)
 
     def value_and_slope(self, position: Array, closure: list) -> tuple[Array, Array]:
-        value, pull = jax.vjp(lambda x: self.objective(x, closure), position)
+        def loss(position: Array) -> Array:
+            return self.objective(position, closure)
+
+        if self.forward:
+            return jax.jvp(loss, (position,), (jnp.ones_like(position),))
+        value, pull = jax.vjp(loss, position)
         return value, pull(jnp.ones_like(value))[0]
 
 

@@ -1,7 +1,7 @@
 """Minimise a loss over positive parameters: scan for the right valley, then descend with optax."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from jaxridge._autodiff import jvp_of_perturbed
 from jaxridge._checks import as_array, is_traced, require_count, working_dtype
 from jaxridge._descent import descend
 from jaxridge._linalg import epsilon
+from jaxridge._loss import Loss, trace_loss
 from jaxridge._results import hidden_field, pytree
 from jaxridge._scan import SCAN, Search, points_between, scan
+
+_SEARCHES_KEPT = 16
 
 
 class History(NamedTuple):
@@ -60,8 +62,8 @@ def tune(
 
     It scans λ from 1e-30 to 1e30, or within `bounds`, ignoring losses that are not finite, and
     then runs `optimizer` on log λ from the best point. The optimiser sees the loss divided by its
-    curvature there, so a learning rate does not depend on units. Close the loss over `factor(X)`
-    and nothing is factored again.
+    curvature there, so a learning rate does not depend on units. Whatever the loss does without
+    λ is done once, and a loss that differs only in its arrays is not compiled again.
 
     `init` may be any pytree of positive values. The scan then tries a common factor, so the
     minimum is local. If `init` is an array and the loss has its shape, each entry is a problem of
@@ -73,11 +75,8 @@ def tune(
     (True, False)
     """
     init = _read_init(init)
-    start, unravel = ravel_pytree(init)
-    low, high = _read_bounds(bounds, init, start)
-    # What the loss closes over becomes an argument, so it is neither compiled in nor hidden
-    # from the derivative rule.
-    traced, shape = jax.make_jaxpr(lambda lam: loss(lam), return_shape=True)(init)
+    low, high = _read_bounds(bounds, init)
+    program, closure, shape = trace_loss(loss, init)
     separate = isinstance(init, jax.Array) and getattr(shape, "shape", None) == init.shape
     if not separate and getattr(shape, "shape", None) != ():
         raise ValueError(
@@ -85,42 +84,50 @@ def tune(
             f"{jax.tree.map(np.shape, init)}, but it must return a scalar (sum over targets), "
             "or one value for each entry of an array init"
         )
-
-    def objective(position: Array, closure: list) -> Array:
-        lam = jax.tree.leaves(unravel(jnp.exp(position)))
-        value = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, closure))(*lam)[0]
-        return value.reshape(-1).astype(position.dtype)
-
-    search = Search(
-        objective,
-        unravel,
-        separate,
-        None if bounds is None else points_between(low, high),
-        optimizer,
-        require_count("max_steps", max_steps),
-        epsilon(shape),
+    points = None if bounds is None else points_between(low, high)
+    run = _compiled(
+        program, shape, separate, points, optimizer, require_count("max_steps", max_steps)
     )
-
-    def run(closure: list, start: Array, low: Array, high: Array) -> Tuned:
-        position, value, report = _differentiable(search)(
-            closure, jnp.log(start), jnp.log(low), jnp.log(high)
-        )
-        lam = jnp.where(
-            position == jnp.log(low),
-            low,
-            jnp.where(position == jnp.log(high), high, jnp.exp(position)),
-        )
-        converged, at_bound, steps, history = report
-        value, converged, at_bound = (x.reshape(shape.shape) for x in (value, converged, at_bound))
-        history = History(*(x.reshape(-1, *shape.shape) for x in history))
-        return Tuned(
-            unravel(lam), value, converged > 0, at_bound > 0, steps.astype(jnp.int32), history
-        )
-
-    result = jax.jit(run)(list(traced.consts), start, low, high)
+    result = run(closure, init, low, high)
     if not is_traced(result) and not np.isfinite(result.loss).all():
         raise ValueError("loss is not finite at any lam that was scanned")
     return result
+
+
+@lru_cache(maxsize=_SEARCHES_KEPT)
+def _compiled(
+    loss: Loss,
+    shape: jax.ShapeDtypeStruct,
+    separate: bool,
+    points: int | None,
+    optimizer: optax.GradientTransformation | None,
+    max_steps: int,
+) -> Callable[..., Tuned]:
+    """What the loss closes over is an argument, so neither compiled in nor hidden from `grad`."""
+    prepare, finish = loss.split()
+
+    @jax.jit
+    def run(closure: list, init: Any, low: Array, high: Array) -> Tuned:
+        start, unravel = ravel_pytree(init)
+
+        def objective(position: Array, prepared: list) -> Array:
+            value = finish(*prepared, *jax.tree.leaves(unravel(jnp.exp(position))))
+            return value.reshape(-1).astype(position.dtype)
+
+        forward = separate and loss.has_forward_mode()
+        search = Search(
+            objective, unravel, separate, forward, points, optimizer, max_steps, epsilon(shape)
+        )
+        ends = jnp.log(low), jnp.log(high)
+        position, value, report = _differentiable(search)(prepare(*closure), jnp.log(start), *ends)
+        lam = jnp.select([position == end for end in ends], [low, high], jnp.exp(position))
+        converged, at_bound, steps, history = report
+        value, converged, at_bound = (x.reshape(shape.shape) for x in (value, converged, at_bound))
+        history = History(*(x.reshape(-1, *shape.shape) for x in history))
+        flags = converged > 0, at_bound > 0
+        return Tuned(unravel(lam), value, *flags, steps.astype(jnp.int32), history)
+
+    return run
 
 
 def _read_init(init: Any) -> Any:
@@ -137,7 +144,9 @@ def _read_init(init: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x.astype(working_dtype(*leaves))), init)
 
 
-def _read_bounds(bounds: Any, init: Any, flat: Array) -> tuple[Array, Array]:
+def _read_bounds(bounds: Any, init: Any) -> tuple[Array, Array]:
+    leaves = jax.tree.leaves(init)
+    flat = jax.ShapeDtypeStruct((sum(x.size for x in leaves),), leaves[0].dtype)
     ends = np.exp(SCAN[[0, -1]]).astype(flat.dtype)
     if bounds is None:
         bounds = ends

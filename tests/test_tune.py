@@ -64,6 +64,45 @@ def test_a_factored_design_is_not_factored_again():
     assert "lapack" not in text and "solver" not in text and "while" in text
 
 
+def test_work_that_does_not_depend_on_lam_is_done_once():
+    seen = []
+
+    def loss(lam):
+        counted = jax.pure_callback(
+            lambda x: seen.append(x) or x, jax.typeof(two), two, vmap_method="sequential"
+        )
+        return jnp.log(lam / counted) ** 2
+
+    two = jnp.asarray(2.0, "float32")
+    assert ridge.tune(loss).lam.item() == approx(2, rel=1e-4) and len(seen) == 1
+
+
+def test_a_repeated_loss_is_compiled_once_and_never_stale(caplog):
+    def best(target, power):
+        return ridge.tune(lambda lam: jnp.log(lam / target**power) ** 2).lam.item()
+
+    two, three = np.float32([2]), np.float32([3])
+
+    def of_array(target):
+        return ridge.tune(lambda lam: (jnp.log(lam[None] / target) ** 2).sum()).lam.item()
+
+    assert of_array(two) == approx(2, rel=1e-4)
+    with jax.log_compiles():
+        assert of_array(three) == approx(3, rel=1e-4)
+    assert "Compiling" not in caplog.text
+    assert [best(2.0, 1), best(3.0, 1), best(3.0, 2)] == approx([2, 3, 9], rel=1e-4)
+
+
+def test_a_loss_with_reverse_mode_only():
+    @jax.custom_vjp
+    def square(x):
+        return x**2
+
+    square.defvjp(lambda x: (x**2, x), lambda x, back: (2 * x * back,))
+    tuned = ridge.tune(jax.jit(lambda lam: square(jnp.log(lam / 5))))
+    assert tuned.lam.item() == approx(5, rel=1e-4)
+
+
 def test_a_pytree(dtype):
     def loss(lam):
         return ((jnp.log(lam["a"]) - jnp.array([1.0, -4.0])) ** 2).sum() + jnp.cosh(
