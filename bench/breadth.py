@@ -5,11 +5,13 @@ Name functions on the command line to time only those.
 """
 
 import sys
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain
+from plain import LAM, LAMS
 from timing import duration, race, require_agreement, table
 
 import jaxridge as ridge
@@ -21,181 +23,182 @@ SHAPES = {
     "wide": (230, 1700, 1),
     "many targets": (900, 130, 2100),
 }
-LAM, LAMS = 0.1, np.logspace(-3, 1, 20)
 
 
-def centred(X):
-    return X - X.mean(0)
+class Data:
+    """One shape's arrays, and the results whose methods are timed, as each side holds them."""
+
+    def __init__(self, n, p, q):
+        rng = np.random.default_rng(0)
+        X = rng.normal(size=(n, p))
+        self.host = X, X @ rng.normal(size=(p, q)) / p**0.5 + rng.normal(size=(n, q))
+        self.device = tuple(map(jnp.asarray, self.host))
+        self.test = ridge.models.Linear(np.zeros((p, q))).moments()
+
+    @cached_property
+    def fit(self):
+        fit = ridge.fit(*self.device, LAM)
+        return fit, np.array(fit.coef), np.array(fit.intercept)
+
+    @cached_property
+    def moments(self):
+        return ridge.Moments.from_samples(*self.device), plain.moments(*self.host)
+
+    @cached_property
+    def posterior(self):
+        return ridge.posterior(*self.device, LAM, noise_var=1), *plain.posterior(*self.host)
 
 
-def resolvent(X, Y):
-    Xc = centred(X)
-    return np.linalg.inv(Xc.T @ Xc + len(X) * LAM * np.eye(X.shape[1]))
+def on_data(ours, theirs):
+    """A job is a function from `Data` to our call, its arguments, and the plain call."""
+    return lambda data: (ours, data.device, partial(theirs, *data.host))
 
 
-def shrinkage(X, Y):
-    return np.eye(X.shape[1]) - len(X) * LAM * resolvent(X, Y)
+def with_test(ours, theirs):
+    def call(X, Y, test):
+        return ours(X, Y, LAM, noise_var=1, test=test)
+
+    return lambda data: (call, (*data.device, data.test), partial(theirs, *data.host))
 
 
-def smaller_gram(Xc):
-    return Xc.T @ Xc if len(Xc) > Xc.shape[1] else Xc @ Xc.T
-
-
-def dof(X, Y):
-    d = np.linalg.eigvalsh(smaller_gram(centred(X)))
-    return (d / (d + len(X) * LAMS[:, None])).sum(1)
-
-
-def fit(X, Y, a=None):
-    Xc, Yc = centred(X), centred(Y)
-    A = smaller_gram(Xc) + (a or len(X) * LAM) * np.eye(min(X.shape))
-    return np.linalg.solve(A, Xc.T @ Yc) if len(X) > X.shape[1] else Xc.T @ np.linalg.solve(A, Yc)
-
-
-def spectrum(X, Y):
-    U, s, Vt = np.linalg.svd(centred(X), full_matrices=False)
-    return U, s, Vt, s**2 / (s**2 + len(X) * LAMS[:, None]), U.T @ centred(Y)
-
-
-def path(X, Y):
-    _, s, Vt, _, along = spectrum(X, Y)
-    return Vt.T @ ((s / (s**2 + len(X) * LAMS[:, None]))[..., None] * along)
-
-
-def errors(X, Y):
-    """Tested on x ~ N(0, I) and y = 0, with unit training noise."""
-    R, cov, mean = resolvent(X, Y), np.eye(X.shape[1]), X.mean(0)
-    coef, ZR = R @ (centred(X).T @ Y), R - len(X) * LAM * R @ R
-    return (
-        (coef * (cov @ coef)).sum(0)
-        + (Y.mean(0) - mean @ coef) ** 2
-        + 1 / len(X)
-        + (ZR * (cov + np.outer(mean, mean))).sum()
+def over_sizes(ours, theirs):
+    return on_data(
+        lambda X, Y: ours(X, Y, LAMS, ps=plain.sizes(X)), partial(plain.over_sizes, theirs)
     )
 
 
-def loo(X, Y):
-    (U, _, _, Z, along), Yc = spectrum(X, Y), centred(Y)
-    left = 1 - 1 / len(X) - Z @ (U**2).T
-    return np.array(
-        [
-            (((Yc - U @ (z[:, None] * along)) / h[:, None]) ** 2).mean(0)
-            for z, h in zip(Z, left, strict=True)
-        ]
-    )
+def factor(data):
+    return ridge.factor, data.device[:1], partial(plain.factor, *data.host)
 
 
-def gcv(X, Y):
-    *_, Z, along = spectrum(X, Y)
-    return (
-        ((centred(Y) ** 2).sum(0) - (Z * (2 - Z)) @ along**2)
-        * len(X)
-        / (len(X) - 1 - Z.sum(1, keepdims=True)) ** 2
-    )
+def tune(X, Y):
+    return ridge.tune(lambda lam: ridge.gcv(X, Y, lam).sum(), bounds=LAMS[[0, -1]]).loss
 
 
-def reml(X, Y):
-    *_, Z, along = spectrum(X, Y)
-    n = len(X)
-    variance = ((centred(Y) ** 2).sum(0) - Z @ along**2) / (n - 1)
-    return (
-        (n - 1) * (1 + np.log(2 * np.pi * variance))
-        - np.log(1 - Z).sum(1, keepdims=True)
-        + np.log(n)
-    ) / 2
+def law(X, Y):
+    found = ridge.estimator_distribution(X, Y, LAM, noise_cov=1)
+    return found.mean, found.std
 
 
-def kfold(X, Y):
-    total = 0
-    for test in np.array_split(np.arange(len(X)), 5):
-        x, y = np.delete(X, test, 0), np.delete(Y, test, 0)
-        total += (((X[test] - x.mean(0)) @ fit(x, y, len(X) * LAM) + y.mean(0) - Y[test]) ** 2).sum(
-            0
-        )
-    return total / len(X)
+def predict(data):
+    fit, coef, intercept = data.fit
+    return ridge.Fit.predict, (fit, data.device[0]), lambda: data.host[0] @ coef + intercept
 
 
-def estimator_distribution(X, Y):
-    G = resolvent(X, Y) @ centred(X).T
-    return G @ Y, G @ G.T
+def residuals(data):
+    (fit, coef, intercept), (X, Y) = data.fit, data.host
+    return ridge.Fit.residuals, (fit, *data.device), lambda: Y - X @ coef - intercept
 
 
-def posterior(X, Y):
-    R, d = resolvent(X, Y), X[:10] - X.mean(0)
-    return R @ (centred(X).T @ Y), 1 + 1 / len(X) + ((d @ R) * d).sum(1)
+def predictive_variance(data):
+    (belief, _, R), X = data.posterior, data.host[0]
+
+    def theirs(mean):
+        d = X - mean
+        return (1 + 1 / len(X) + ((d @ R) * d).sum(1))[:, None] * np.ones(data.host[1].shape[1])
+
+    return ridge.Posterior.predictive_variance, (belief, data.device[0]), partial(theirs, X.mean(0))
 
 
-def virtual_samples(X, Y):
-    return np.r_[centred(X), (len(X) * LAM) ** 0.5 * np.eye(X.shape[1])], np.r_[
-        centred(Y), np.zeros((X.shape[1], Y.shape[1]))
-    ]
+def posterior_sample(data):
+    (belief, mean, R), rng = data.posterior, np.random.default_rng(0)
+
+    def theirs():
+        noise = np.linalg.cholesky(R) @ rng.normal(size=(len(R), 20 * mean.shape[1]))
+        return mean + noise.reshape(len(R), 20, -1).swapaxes(0, 1)
+
+    return lambda belief, key: belief.sample(key, 20), (belief, jax.random.key(0)), theirs
 
 
-def moments(X, Y):
-    Xc, Yc = centred(X), centred(Y)
-    return (Yc**2).mean(0), Xc.T @ Xc, Xc.T @ Yc
+def merge(data):
+    ours, theirs = data.moments
+    return ridge.Moments.merge, (ours, ours), partial(plain.merge, theirs, theirs)
 
 
-def our_distribution(X, Y, _):
-    law = ridge.estimator_distribution(X, Y, LAM, noise_cov=1)
-    return law.mean, law.row_cov
+def moments_fit(data):
+    ours, (_, cov_x, cov_xy, *_) = data.moments
+    theirs = partial(np.linalg.solve, cov_x + LAM * np.eye(len(cov_x)), cov_xy)
+    return lambda moments: moments.fit(LAM), (ours,), theirs
 
 
-def our_posterior(X, Y, _):
-    belief = ridge.posterior(X, Y, LAM, noise_var=1)
-    return belief.mean, belief.predictive_variance(X[:10])
+def mse(data):
+    (ours, theirs), (fit, *arrays) = data.moments, data.fit
+    return ridge.Moments.mse, (ours, fit), partial(plain.mse, theirs, *arrays)
 
 
 JOBS = {
-    "fit": (lambda X, Y, _: ridge.fit(X, Y, LAM).coef, fit),
-    "fit, 20 λ": (lambda X, Y, _: ridge.fit(X, Y, LAMS).coef, path),
-    "resolvent": (lambda X, Y, _: ridge.resolvent(X, LAM), resolvent),
-    "shrinkage": (lambda X, Y, _: ridge.shrinkage(X, LAM), shrinkage),
-    "dof, 20 λ": (lambda X, Y, _: ridge.dof(X, LAMS), dof),
-    "errors": (lambda X, Y, test: ridge.errors(X, Y, LAM, noise_var=1, test=test).test, errors),
-    "loo, 20 λ": (lambda X, Y, _: ridge.loo(X, Y, LAMS), loo),
-    "gcv, 20 λ": (lambda X, Y, _: ridge.gcv(X, Y, LAMS), gcv),
-    "reml, 20 λ": (lambda X, Y, _: ridge.reml(X, Y, LAMS), reml),
-    "kfold": (lambda X, Y, _: ridge.kfold(X, Y, LAM), kfold),
-    "estimator_distribution": (our_distribution, estimator_distribution),
-    "posterior": (our_posterior, posterior),
-    "virtual_samples": (lambda X, Y, _: ridge.virtual_samples(X, Y, LAM), virtual_samples),
-    "Moments.from_samples": (lambda X, Y, _: (ridge.Moments.from_samples(X, Y).var_y,), moments),
+    "factor": factor,
+    "fit": on_data(partial(ridge.fit, lam=LAM), plain.fit),
+    "fit, 20 λ": on_data(partial(ridge.fit, lam=LAMS), plain.path),
+    "Fit.predict": predict,
+    "Fit.residuals": residuals,
+    "resolvent": on_data(lambda X, _: ridge.resolvent(X, LAM), plain.resolvent),
+    "shrinkage": on_data(lambda X, _: ridge.shrinkage(X, LAM), plain.shrinkage),
+    "dof, 20 λ": on_data(lambda X, _: ridge.dof(X, LAMS), plain.dof),
+    "condition_number": on_data(
+        lambda X, _: ridge.condition_number(X, LAM), plain.condition_number
+    ),
+    "errors": with_test(ridge.errors, plain.errors),
+    "error_spread": with_test(ridge.error_spread, plain.error_spread),
+    "loo, 20 λ": on_data(partial(ridge.loo, lam=LAMS), plain.loo),
+    "loo_predict, 20 λ": on_data(partial(ridge.loo_predict, lam=LAMS), plain.loo_predict),
+    "gcv, 20 λ": on_data(partial(ridge.gcv, lam=LAMS), plain.gcv),
+    "reml, 20 λ": on_data(partial(ridge.reml, lam=LAMS), plain.reml),
+    "reml_noise_var, 20 λ": on_data(partial(ridge.reml_noise_var, lam=LAMS), plain.reml_parts),
+    "kfold": on_data(partial(ridge.kfold, lam=LAM), plain.kfold),
+    "kfold, 20 λ": on_data(
+        partial(ridge.kfold, lam=LAMS), partial(plain.kfold, solve=plain.path, lam=LAMS)
+    ),
+    "kfold_predict": on_data(partial(ridge.kfold_predict, lam=LAM), plain.kfold_predict),
+    "loo_grid, 3 p, 20 λ": over_sizes(ridge.loo_grid, plain.loo),
+    "gcv_grid, 3 p, 20 λ": over_sizes(ridge.gcv_grid, plain.gcv),
+    "tune, of gcv": on_data(tune, plain.tune),
+    "estimator_distribution, with std": on_data(law, plain.estimator_distribution),
+    "posterior": on_data(partial(ridge.posterior, lam=LAM, noise_var=1), plain.posterior),
+    "Posterior.predictive_variance": predictive_variance,
+    "Posterior.sample, 20 draws": posterior_sample,
+    "virtual_samples": on_data(partial(ridge.virtual_samples, lam=LAM), plain.virtual_samples),
+    "Moments.from_samples": on_data(ridge.Moments.from_samples, plain.moments),
+    "Moments.merge": merge,
+    "Moments.fit": moments_fit,
+    "Moments.mse": mse,
 }
+# What of a result the plain way gives first.
+FIELDS = {ridge.Errors: "test", ridge.Moments: "var_y"}
 
 
-def main():
-    rng, inputs = np.random.default_rng(0), {}
-    for name, (n, p, q) in SHAPES.items():
-        X, Y = rng.normal(size=(n, p)), rng.normal(size=(n, q))
-        inputs[name] = (
-            X,
-            Y,
-            (jnp.asarray(X), jnp.asarray(Y), ridge.models.Linear(np.zeros((p, q))).moments()),
-        )
-    row = table(
-        "Breadth",
-        "function",
-        *(f"{name} {shape}" for name, shape in SHAPES.items()),
-        "tiny, jitted",
-        "tall, first call",
-    )
-    for job, (ours, plain) in JOBS.items():
-        if job.split(",")[0] not in (sys.argv[1:] or [job.split(",")[0]]):
+def compare(job, ours, theirs):
+    if isinstance(ours, ridge.Design):
+        s = theirs[1]
+        ours, theirs = ridge.dof(ours, LAM), (s**2 / (s**2 + ours.shape[0] * LAM)).sum()
+    ours = getattr(ours, FIELDS[type(ours)]) if type(ours) in FIELDS else ours
+    ours, theirs = (jax.tree.leaves(x)[0] for x in (ours, theirs))
+    if "draws" in job:
+        require_agreement(ours.var(0).mean(), theirs.var(0).mean(), 0.6, job)
+    else:
+        require_agreement(ours, theirs, 1e-6, job)
+
+
+def main(names):
+    inputs = {name: Data(*shape) for name, shape in SHAPES.items()}
+    shapes = (f"{name} {shape}" for name, shape in SHAPES.items())
+    row = table("Breadth", "function", *shapes, "tiny, jitted", "tall, first call")
+    for name, job in JOBS.items():
+        if names and name.split(",")[0] not in names:
             continue
         cells, firsts = [], {}
-        for name, (X, Y, arguments) in inputs.items():
-            calls = dict(ours=partial(ours, *arguments), plain=partial(plain, X, Y))
-            firsts[name], best = race(calls, rounds=1)
-            answers = [jax.tree.leaves(call())[0] for call in calls.values()]
-            require_agreement(*answers, 1e-6, f"{job}, {name}") if np.median(
-                np.abs(answers[1])
-            ) else None
+        jax.clear_caches()
+        for shape, data in inputs.items():
+            ours, arguments, theirs = job(data)
+            calls = dict(ours=partial(ours, *arguments), plain=theirs)
+            firsts[shape], best = race(calls, rounds=2, budget=1)
+            compare(f"{name}, {shape}", *(call() for call in calls.values()))
             cells.append(f"{duration(best['ours'])}, {best['plain'] / best['ours']:.1f}×")
-        jitted = race(dict(ours=partial(jax.jit(ours), *inputs["tiny"][2])), rounds=1)[1]["ours"]
-        row(job, *cells, duration(jitted), duration(firsts["tall"]["ours"]))
+        ours, arguments, _ = job(inputs["tiny"])
+        jitted = race(dict(ours=partial(jax.jit(ours), *arguments)), rounds=1)[1]["ours"]
+        row(name, *cells, duration(jitted), duration(firsts["tall"]["ours"]))
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    main()
+    main(sys.argv[1:])

@@ -10,9 +10,10 @@ from jax import Array, lax
 from jaxridge._autodiff import graft, jvp_of_perturbed
 from jaxridge._checks import poison, values_are_good
 from jaxridge._chunks import map_chunks
-from jaxridge._nested import Cells, Draw, as_triangle, by_kernel, one_size_at_a_time
+from jaxridge._nested import as_triangle, by_kernel
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
+from jaxridge._sizes import Cells, Draw, one_size_at_a_time
 
 # X, mean, noise_var, test, weights, tikhonov and lams, split into two such dictionaries:
 # `own`, with a leading axis of draws, and `shared`.

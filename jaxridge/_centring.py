@@ -23,6 +23,10 @@ class Table(NamedTuple):
     values: Array
     origin: Array | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def as_matrix(self) -> "Table":
         """One column for a single target."""
         return Table(*(None if x is None else x.reshape(len(x), -1) for x in self))  # type: ignore[arg-type]

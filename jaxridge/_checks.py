@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxridge._blas import threads_for
+
 Shape = tuple[int, ...]
 T = TypeVar("T")
 
@@ -127,7 +129,10 @@ def poison(tree: T, good: Array) -> T:
 
 
 def checked(
-    *static: str, undefined: str | None = None, spoil: Callable[[Any, Array], Any] = poison
+    *static: str,
+    undefined: str | None = None,
+    shown: str | None = None,
+    spoil: Callable[[Any, Array], Any] = poison,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Jit a function of keyword arguments, so that bad values raise, or under a trace give NaN.
 
@@ -135,6 +140,7 @@ def checked(
     NaN enters through `lam` where there is one, so a bad entry of a grid spoils only itself;
     otherwise `spoil` puts it into the result.
     With `undefined`, NaN from good concrete input raises that message.
+    Any bad value in the input named `shown` reaches the result, which is tested in its place.
     """
 
     def decorate(core: Callable[..., T]) -> Callable[..., T]:
@@ -146,11 +152,12 @@ def checked(
         def compiled(**inputs: Any) -> tuple[T, Array]:
             arrays = arrays_of(inputs)
             lam = arrays.pop("lam", None)
-            good = values_are_good(**arrays)
             if lam is None:
-                result = spoil(core(**inputs), good)
+                result = core(**inputs)
+                good = values_are_good(**(arrays | {shown: result} if shown else arrays))
+                result = spoil(result, good)
             else:
-                each = good & jnp.isfinite(lam) & (lam >= 0)
+                each = values_are_good(**arrays) & jnp.isfinite(lam) & (lam >= 0)
                 result, good = core(**{**inputs, "lam": poison(lam, each)}), each.all()
             if undefined:
                 good &= values_are_good(result=result)
@@ -158,8 +165,10 @@ def checked(
 
         @functools.wraps(core)
         def call(**inputs: Any) -> T:
-            result, good = compiled(**inputs)
-            if isinstance(good, Tracer) or not good:
+            with threads_for(getattr(inputs.get("X"), "shape", ())):
+                result, good = compiled(**inputs)
+                doubtful = isinstance(good, Tracer) or not good
+            if doubtful:
                 arrays = arrays_of(inputs)
                 require_values(**arrays)
                 if not isinstance(good, Tracer) and not is_traced(arrays):

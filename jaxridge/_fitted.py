@@ -100,7 +100,7 @@ def make_fit(
     )
 
 
-@checked()
+@checked(shown="X")
 def _predict(fit: Fit, X: Table, y: Table | None) -> Array:
     grid, _, targets = fit.layout()
     centre_y = fit.centre_y.reshape(2, -1)

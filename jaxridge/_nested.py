@@ -1,78 +1,25 @@
-"""One draw's errors over a grid of (p, λ): by the fast kernel, or one p at a time.
+"""One draw's errors over a grid of (p, λ), by a fast kernel."""
 
-The second route is `errors` itself. It is far slower, and serves for derivatives and for what
-the kernels do not cover: a Γ that is not diagonal, and noise that differs by row and by target.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxridge import _linalg
 from jaxridge._anchors import Nested, Totals, over_anchors
 from jaxridge._blocks import by_blocks, by_svd
-from jaxridge._centring import Rows, Table, centred
-from jaxridge._design import Design
-from jaxridge._errors import exact_errors
-from jaxridge._factor import factored, regress
+from jaxridge._centring import Rows, centred
 from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._moments import Moments
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
 from jaxridge._recursion import by_recursion
 from jaxridge._root import Root, triangulate
+from jaxridge._sizes import Cells, Draw, leading_columns
 from jaxridge._stream import Stream
-
-# Training error, squared bias and variance, each (len(ps), len(lams), q).
-Cells = tuple[Array, Array, Array]
-
-
-class Draw(NamedTuple):
-    problem: Problem
-    mean: Table
-    noise_var: Array
-    test: Moments
-
-
-def leading_columns(problem: Problem, p: int) -> Problem:
-    X, tikhonov = jax.tree.map(lambda x: x[..., :p], (problem.X, problem.tikhonov))
-    return replace(problem, X=X, tikhonov=tikhonov)
-
-
-def for_each_size(
-    fn: Callable[[Design], Any], problem: Problem, ps: tuple[int, ...], widths: int = 1
-) -> Any:
-    """Stack `fn` of the first p columns, factored, over `ps`.
-
-    Later columns are set to zero, up to one of a few `widths`, so that code is not compiled per p.
-    """
-    sizes, place = np.unique(ps, return_inverse=True)
-    parts = []
-    for group in np.array_split(sizes, min(widths, len(sizes))):
-        narrow = leading_columns(problem, int(group[-1]))
-
-        def one(p: Array, narrow: Problem = narrow) -> Any:
-            kept = jnp.arange(narrow.shape[1], dtype=p.dtype)[None] < p
-            X, gamma = jax.tree.map(lambda x: jnp.where(kept, x, 0), narrow.X), narrow.tikhonov
-            if gamma is not None and gamma.ndim == 2:
-                gamma = jnp.where(kept, gamma, 0)
-            return fn(factored(replace(narrow, X=X, tikhonov=gamma)))
-
-        parts.append(lax.map(jax.checkpoint(one, prevent_cse=False), group.astype(np.int32)))
-    return jax.tree.map(lambda *x: jnp.concatenate(x)[place], *parts)
-
-
-def one_size_at_a_time(draw: Draw, lams: Array, ps: tuple[int, ...]) -> Cells:
-    def errors(design: Design) -> Cells:
-        test = draw.test.leading(design.shape[1])
-        return exact_errors(regress(design, draw.mean), lams[:, None, None], draw.noise_var, test)
-
-    return for_each_size(errors, draw.problem, ps)
 
 
 def as_triangle(test: Moments, p: int) -> Moments:

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
-from threadpoolctl import ThreadpoolController
 
+from jaxridge._blas import one_thread
 from jaxridge._checks import require_count
 from jaxridge._chunks import even_size
 from jaxridge._devices import device_memory, on_cpu, thread_count
@@ -80,13 +81,6 @@ def make_schedule(
     return Schedule(batch, batch * batches * devices, threads)
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is found)
-
-    return ThreadpoolController().select(user_api="blas")
-
-
 def run_chunks(
     work: Callable[[int], T], draws: int, schedule: Schedule, progress: bool | None
 ) -> Iterator[tuple[int, int, T]]:
@@ -103,19 +97,12 @@ def run_chunks(
     starts, pending = iter(range(0, draws, schedule.chunk)), deque[tuple[int, Future[T]]]()
     pool = ThreadPoolExecutor(schedule.threads)
     hidden = jax.process_index() > 0 or (None if progress is None else not progress)
-    # LAPACK's own threads would fight ours for the cores, at up to three times the cost.
-    alone = _blas().limit(limits=1 if schedule.threads > 1 and draws > schedule.chunk else None)
+    alone = one_thread() if schedule.threads > 1 and draws > schedule.chunk else nullcontext()
+    bar = tqdm(
+        total=draws, unit="draw", unit_scale=True, disable=hidden, delay=0 if progress else 1
+    )
     try:
-        with (
-            alone,
-            tqdm(
-                total=draws,
-                unit="draw",
-                unit_scale=True,
-                disable=hidden,
-                delay=0 if progress else 1,
-            ) as bar,
-        ):
+        with alone, bar:
             while True:
                 while (
                     len(pending) <= schedule.threads and (start := next(starts, None)) is not None

@@ -8,9 +8,9 @@ from jaxridge._centring import Table
 from jaxridge._checks import checked, require_axes
 from jaxridge._design import Design
 from jaxridge._factor import read_regression
-from jaxridge._nested import for_each_size
 from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_ps
 from jaxridge._scores import NOTHING_LEFT, Score, gcv_score, loo_score
+from jaxridge._sizes import for_each_size
 
 # Past this many multiply-adds, narrower copies of the design save more than they take to compile.
 _WORK_FOR_SEVERAL_WIDTHS = 1e9
@@ -68,5 +68,5 @@ def _evaluate(
 @checked("score", "ps", undefined=NOTHING_LEFT)
 def _score_grid(X: Problem, y: Table, lam: Array, score: Score, ps: tuple[int, ...]) -> Array:
     widths = 3 if len(ps) * X.shape[0] * max(ps) ** 2 > _WORK_FOR_SEVERAL_WIDTHS else 1
-    scores = for_each_size(lambda design: score(design, y, flat_grid(lam)[0]), X, ps, widths)
+    scores = for_each_size(lambda narrow: score(narrow, y, flat_grid(lam)[0]), X, ps, widths)
     return scores.reshape(len(ps), len(lam), *y.values.shape[1:])

@@ -1,6 +1,7 @@
 """Read the folds of a cross-validation, on the host, into index tables of fixed shape."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,8 @@ def forward_splits(n: int, folds: int = 5, *, gap: int = 0) -> list[Split]:
     >>> ridge.forward_splits(9, 2, gap=1)
     [(array([0, 1]), array([3, 4, 5])), (array([0, 1, 2, 3, 4]), array([6, 7, 8]))]
     """
-    n, folds, gap = (
-        require_count("n", n),
-        require_count("folds", folds),
-        require_count("gap", gap, 0),
-    )
+    n, folds = require_count("n", n), require_count("folds", folds)
+    gap = require_count("gap", gap, 0)
     size = n // (folds + 1)
     if size == 0 or n - folds * size <= gap:
         raise ValueError(f"{n} rows are too few for {folds} forward folds with a gap of {gap}")
@@ -48,12 +46,14 @@ def forward_splits(n: int, folds: int = 5, *, gap: int = 0) -> list[Split]:
 
 
 def read_folds(folds: Any, n: int, p: int) -> FoldPlan:
+    return (_plan_of_count if type(folds) is int else _plan)(folds, n, p)
+
+
+def _plan(folds: Any, n: int, p: int) -> FoldPlan:
     splits = _read_splits(folds, n)
     test = _padded([test for _, test in splits])
     if n >= p * len(splits):
-        uses: Any = np.stack([np.bincount(train, minlength=n) for train, _ in splits]).astype(
-            np.int32
-        )
+        uses: Any = np.array([np.bincount(train, minlength=n) for train, _ in splits], np.int32)
         group_of_row = np.zeros(n, np.int64)
         for use in uses:
             group_of_row = np.unique(group_of_row * (use.max() + 1) + use, return_inverse=True)[1]
@@ -64,6 +64,9 @@ def read_folds(folds: Any, n: int, p: int) -> FoldPlan:
             return FoldPlan(test, uses[:, first_rows], groups, np.array_equal(groups, test))
     train = _padded([train for train, _ in splits])
     return FoldPlan(test, train, equal_trains=bool((train >= 0).all()))
+
+
+_plan_of_count = lru_cache(maxsize=4)(_plan)
 
 
 def _padded(indices: list[np.ndarray]) -> Any:

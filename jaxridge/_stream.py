@@ -44,15 +44,16 @@ class Stream(NamedTuple):
 
     def cross_products(self) -> CrossProducts:
         spans, q = panel_spans(*self.x.values.shape[::-1]), self.y.values.shape[1]
+        transposes = len(spans) > 1 or q > spans[-1].stop
 
         def products(block: Stream) -> Any:
             panels = [block._replace(x=block.x.columns(span)).whole()[0].T for span in spans]
-            if len(panels) > 1:
+            if transposes:
                 # XLA multiplies A Bᵀ far faster than AᵀB, yet would fold the transposes back in.
                 panels = lax.optimization_barrier(panels)
             # A product with a single column would be fused with the transpose, and run slowly.
             y = block.whole()[1]
-            wide = pad_to(y, 0, 2) if q == 1 and len(panels) > 1 else y
+            wide = pad_to(y, 0, 2) if q == 1 and transposes else y
             return upper_tiles(panels), [matmul(x, wide) for x in panels], (y**2).sum(0)
 
         tiles, xy, yy = self._sum(products)

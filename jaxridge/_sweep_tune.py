@@ -10,12 +10,12 @@ from jax.sharding import Mesh
 
 from jaxridge._cells import Inputs, Job, make_draw, map_draws
 from jaxridge._checks import poison, require_values, values_are_good
-from jaxridge._design import Design
 from jaxridge._devices import collect, stage
 from jaxridge._errors import exact_errors
 from jaxridge._factor import regress
-from jaxridge._nested import for_each_size
+from jaxridge._problem import Problem
 from jaxridge._schedule import join_chunks, require_room, run_chunks
+from jaxridge._sizes import for_each_size
 from jaxridge._sweep import read_sweep
 from jaxridge._tune import Tuned, tune
 
@@ -83,8 +83,8 @@ def _tune_draws(own: Inputs, shared: Inputs, static: tuple[Job, Any, Any]) -> Tu
     def one(own: Inputs) -> Tuned:
         draw, good = make_draw({**shared, **own}, job), values_are_good(**shared, **own)
 
-        def search(design: Design) -> Tuned:
-            test, regression = draw.test.leading(design.shape[1]), regress(design, draw.mean)
+        def search(problem: Problem) -> Tuned:
+            test, regression = draw.test.leading(problem.shape[1]), regress(problem, draw.mean)
 
             def loss(lam: Array) -> Array:
                 flat = poison(lam, good).reshape(1, 1, 1)

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from jaxridge._blas import threads_for
 from jaxridge._checks import require_values
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
@@ -190,9 +191,10 @@ class RidgeCV(_Linear):
                 self.cv if type(self.cv) is int else check_cv(self.cv).split(X, y, groups), *X.shape
             )
         lams = None if alphas is None else (alphas / total).astype(X.dtype)
-        with jax.enable_x64(X.dtype == np.float64):
-            per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
-            choice, score, result = select(X, y, lams, plan, **options, per_target=per_target)
+        per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
+        with jax.enable_x64(X.dtype == np.float64), threads_for(X.shape):
+            found = select(X, y, lams, plan, **options, per_target=per_target)
+            choice, score, result = jax.block_until_ready(found)
         if not np.isfinite(score).all():
             require_values(X=X)
             raise ValueError(
