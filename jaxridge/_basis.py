@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxridge._linalg import fall_back, matmul, pad_to, sqrt_or_none, weigh
+from jaxridge._branching import fall_back
+from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._products import gram
 from jaxridge._svd import by_reflections, column_norms, decompose, reflect
 

@@ -181,17 +181,32 @@ class Multiplicative(_InBasis):
         set_fields(self, **_read(f, basis, density, factor_var=factor_var, factor_mean=factor_mean))
 
     def noise_var(self, X: Array, mean: Array) -> Array:
-        """Each row's noise variance, f(ξ)² · `factor_var` (2.46): `(n,)`."""
+        """Each row's noise variance, f(ξ)² · `factor_var` (2.46): `(n,)`.
+
+        >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
+        >>> model.noise_var(X[:2, :3], jnp.array([1.0, 2.0])).tolist()
+        [0.25, 1.0]
+        """
         return self.factor_var * (mean / self.factor_mean) ** 2
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
-        """As `Additive.sample`."""
+        """As `Additive.sample`.
+
+        >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
+        >>> model.sample(key, 30)[0].shape
+        (30, 3)
+        """
         X, values, noise_key = self._draw_rows(key, n)
         mean = self.factor_mean * values
         return with_noise(noise_key, X, mean, self.noise_var(X, mean))
 
     def moments(self, support: Any = None, *, density: Any = None) -> Moments:
-        """As `Additive.moments`."""
+        """As `Additive.moments`.
+
+        >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
+        >>> model.moments().cov_x.shape
+        (3, 3)
+        """
         X, values, weights = self._nodes(support, density)
         mean = self.factor_mean * values
         return Moments.from_samples(X, mean, weights=weights, noise_var=self.noise_var(X, mean))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge import _linalg
+from jaxridge import _solvers
 from jaxridge._anchors import Nested, Totals, lost_pivot, lost_to_peak
 from jaxridge._linalg import einsum, matmul, pad_to
 from jaxridge._plan import Plan
@@ -48,7 +48,7 @@ def _times(x: Array, matrix: Array) -> Array:
 def _fewer_test_rows(nested: Nested, fitted: Array, block: _Block) -> tuple[Nested, Array, _Block]:
     """Rotate the test rows into as many as the checkpoint, the block and the targets span."""
     points, joined = nested.points, jnp.concatenate([fitted, block.F, nested.t], 1)
-    joined = jnp.concatenate([joined[:points], _linalg.qr_triangle(joined[points:])])
+    joined = jnp.concatenate([joined[:points], _solvers.qr_triangle(joined[points:])])
     fitted, F, t = jnp.split(joined, np.cumsum([fitted.shape[1], block.F.shape[1]]), 1)
     return nested._replace(t=t), fitted, block._replace(F=F)
 
@@ -60,7 +60,7 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
     diagonal, U holds leftovers.
     """
     m, width = block.shape
-    packed, scales = _linalg.qr_reflectors(
+    packed, scales = _solvers.qr_reflectors(
         jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)])
     )
     above, diagonal = np.tri(*packed.shape) == 0, np.eye(*packed.shape, dtype=root.dtype)
@@ -69,7 +69,7 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
     S = jnp.where(
         above[:, :width], outer(Vt), diagonal[:, :width] / jnp.where(scales == 0, 1, scales)[None]
     )
-    pushed = _linalg.divide_upper(S, matmul(root, Vt[:, :m].T))
+    pushed = _solvers.divide_upper(S, matmul(root, Vt[:, :m].T))
     rotated = pad_to(root, m, m + width) - matmul(pushed, Vt)
     return packed.T[:width], rotated[:, :width], rotated[:, width:]
 
@@ -80,7 +80,7 @@ def _diagonalise(size: int, rows: int, root: Array, columns: Array) -> tuple[Arr
     touched = jnp.arange(size, dtype=columns.dtype) < columns
     T = outer(jnp.where(touched[:, None], root[:size], 0))
     aside = 2 * jnp.trace(T) + jnp.finfo(T.dtype).tiny ** 0.5
-    values, vectors = _linalg.eigh(T - jnp.diag(jnp.where(touched, 0, aside)))
+    values, vectors = _solvers.eigh(T - jnp.diag(jnp.where(touched, 0, aside)))
     values = jnp.where(values < -aside / 2, 1, jnp.clip(values, 0, 1))
     rest = np.diag(np.arange(rows) >= size).astype(T.dtype)
     return jnp.pad(values, (0, rows - size), constant_values=1), pad_to(vectors, rows, rows) + rest
@@ -103,9 +103,8 @@ def _orthonormal_combinations(middle: Array) -> Array:
         return (swept, (row - unit) / swept[k, k][None], row - unit), row
 
     nothing = jnp.zeros_like(middle[0])
-    rows = lax.scan(sweep, (middle, nothing, nothing), jnp.arange(b, dtype=np.uint32))[1].transpose(
-        2, 0, 1
-    )
+    rows = lax.scan(sweep, (middle, nothing, nothing), jnp.arange(b, dtype=np.uint32))[1]
+    rows = rows.transpose(2, 0, 1)
     pivots = jnp.diagonal(rows, axis1=1, axis2=2)[..., None]
     return (identity[None] - np.tri(b, k=-1, dtype=middle.dtype)[None] * rows) * lax.rsqrt(pivots)
 
@@ -144,18 +143,13 @@ def evaluate(
         so_far = np.tri(b + 1, b, k=-1, dtype=rho.dtype)
 
         def accumulate(start: Array, vectors: Array, with_checkpoint: Array) -> Array:
-            changes = _row_sums(meetings * matmul(vectors, vectors.mT)) + 2 * _row_sums(
-                with_checkpoint * noisy_q
-            )
+            within = _row_sums(meetings * matmul(vectors, vectors.mT))
+            changes = within + 2 * _row_sums(with_checkpoint * noisy_q)
             return start + matmul(changes, so_far.T)
 
         energy = accumulate(energy, q, -leak[:, None] * q)
         variances = [
-            accumulate(
-                start,
-                f[..., rows],
-                gain[:, None] * _times(f[..., rows], fitted[rows]),
-            )
+            accumulate(start, f[..., rows], gain[:, None] * _times(f[..., rows], fitted[rows]))
             for start, rows in zip(variances, groups, strict=True)
         ]
         moved = so_far[None, None] * einsum("lkm,qm->lqk", q, y)[:, :, None]
@@ -210,11 +204,9 @@ def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[To
         X, F, penalty = (lax.dynamic_slice_in_dim(x, first, plan.width).T for x in padded)
         X, F = jnp.where(real[None], X, 0), jnp.where(real[None], F, 0)
         U, C, new_root = _absorb(root, X, jnp.where(real, penalty, 1))
-        block = _Block(C, _linalg.divide_upper(U, F - matmul(fitted, X)))
-        branches, operands = (
-            [partial(cropped, *plan.padded_size(last)) for last in shapes],
-            (root, fitted, block, first),
-        )
+        block = _Block(C, _solvers.divide_upper(U, F - matmul(fitted, X)))
+        branches = [partial(cropped, *plan.padded_size(last)) for last in shapes]
+        operands = root, fitted, block, first
         if shape_of_block.max() == len(shapes):
             skipped = jax.eval_shape(branches[0], *operands)
             branches.append(partial(lambda *_: jax.tree.map(jnp.zeros_like, skipped)))
@@ -241,12 +233,9 @@ def by_svd(nested: Nested, ps: tuple[int, ...], a: Array) -> Totals:
             jnp.where(kept[None], X, 0), jnp.where(kept, norms, 0)
         )
         alive, total = (values > 0)[None], values[None] ** 2 + a[:, None]
-        gain, leak = (
-            jnp.where(alive, values[None] / total, 0),
-            jnp.where(alive, a[:, None] / total, 1),
-        )
-        return evaluate(
-            nested, Checkpoint(left, matmul(F, jnp.where(kept[:, None], right, 0)), gain, leak)
-        )
+        gain = jnp.where(alive, values[None] / total, 0)
+        leak = jnp.where(alive, a[:, None] / total, 1)
+        fitted = matmul(F, jnp.where(kept[:, None], right, 0))
+        return evaluate(nested, Checkpoint(left, fitted, gain, leak))
 
     return jax.tree.map(lambda x: x[:, 0], lax.map(one, np.array(ps, np.int32)))

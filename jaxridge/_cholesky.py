@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge import _linalg
+from jaxridge import _solvers
 from jaxridge._linalg import matmul
 
 # Below this many multiply-adds a Gram matrix saves less than its extra code takes to compile.
@@ -39,27 +39,23 @@ class Cholesky(NamedTuple):
         """Of the root."""
         if self.small_inverse is not None:
             return self.small_inverse
-        return _linalg.divide_upper(self.root, jnp.eye(len(self.root), dtype=self.root.dtype))
+        return _solvers.divide_upper(self.root, jnp.eye(len(self.root), dtype=self.root.dtype))
 
     def solve(self, B: Array) -> Array:
         """A⁻¹B, frozen."""
         if self.small_inverse is None and B.shape[1] < _MANY_COLUMNS * len(B):
-            return _linalg.cholesky_solve(self.root, B)
-        return matmul(self.inverse(), self.whiten(B))
-
-    def whiten(self, B: Array) -> Array:
-        """root⁻ᵀB, frozen."""
-        if self.small_inverse is None and B.shape[1] < _MANY_COLUMNS * len(B):
-            return _linalg.divide_upper(self.root, B.T).T
-        return matmul(self.inverse().T, lax.stop_gradient(B))
+            return _solvers.cholesky_solve(self.root, B)
+        inverse = self.inverse()
+        return matmul(inverse, matmul(inverse.T, lax.stop_gradient(B)))
 
 
 def cholesky(A: Array) -> Cholesky:
     """Factor a frozen A. If it is not positive definite the condition is infinite."""
     A = lax.stop_gradient(A)
-    root, inverse = (
-        _linalg.cholesky_and_inverse(A) if len(A) <= _SMALL else (_linalg.cholesky(A), None)
-    )
+    if len(A) <= _SMALL:
+        root, inverse = _solvers.cholesky_and_inverse(A)
+    else:
+        root, inverse = _solvers.cholesky(A), None
     factor, scale = Cholesky(root, inverse, A[0, 0]), jnp.sqrt(jnp.diagonal(A))[:, None]
     largest = _largest_eigenvalue(lambda v: matmul(A, v / scale) / scale, scale)
     condition = largest * _largest_eigenvalue(lambda v: scale * factor.solve(scale * v), scale)

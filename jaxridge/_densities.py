@@ -64,9 +64,19 @@ class Uniform:
         set_fields(self, **_read_interval(low, high, panels))
 
     def sample(self, key: Array, n: int) -> Array:
+        """n draws of ξ, `(n,)`.
+
+        >>> ridge.models.Uniform(0, 2).sample(key, 30).shape
+        (30,)
+        """
         return self.low + (self.high - self.low) * jax.random.uniform(key, (n,), self.low.dtype)
 
     def quadrature(self) -> tuple[Array, Array]:
+        """Nodes, and weights that sum to one: `(16 · panels,)` each.
+
+        >>> ridge.models.Uniform(0, 2).quadrature()[0].shape
+        (512,)
+        """
         return _panels(self.low, self.high, self.panels, self.low.dtype)
 
 
@@ -89,9 +99,19 @@ class Normal:
         )
 
     def sample(self, key: Array, n: int) -> Array:
+        """n draws of ξ, `(n,)`.
+
+        >>> ridge.models.Normal(0, 2).sample(key, 30).shape
+        (30,)
+        """
         return self.mean + self.std * jax.random.normal(key, (n,), self.mean.dtype)
 
     def quadrature(self) -> tuple[Array, Array]:
+        """Nodes, and weights that sum to one: `(16 · panels,)` each.
+
+        >>> ridge.models.Normal(0, 2).quadrature()[0].shape
+        (896,)
+        """
         z, weights = _panels(-_NORMAL_REACH, _NORMAL_REACH, self.panels, self.mean.dtype)
         weights *= jnp.exp(-(z**2) / 2)
         return self.mean + self.std * z, weights / weights.sum()
@@ -119,6 +139,11 @@ class Density:
         set_fields(self, pdf=as_pytree_function("pdf", pdf), **_read_interval(low, high, panels))
 
     def sample(self, key: Array, n: int) -> Array:
+        """n draws of ξ, `(n,)`.
+
+        >>> ridge.models.Density(jnp.exp, 0, 3).sample(key, 30).shape
+        (30,)
+        """
         edges = jnp.linspace(self.low, self.high, _SAMPLING_CELLS + 1)
         cumulative = jnp.pad(jnp.cumsum(self.pdf((edges[1:] + edges[:-1]) / 2)), (1, 0))
         return jnp.interp(
@@ -126,6 +151,11 @@ class Density:
         )
 
     def quadrature(self) -> tuple[Array, Array]:
+        """Nodes, and weights that sum to one: `(16 · panels,)` each.
+
+        >>> ridge.models.Density(jnp.exp, 0, 3).quadrature()[0].shape
+        (512,)
+        """
         nodes, weights = _panels(self.low, self.high, self.panels, self.low.dtype)
         weights *= self.pdf(nodes)
         return nodes, weights / weights.sum()

@@ -29,101 +29,127 @@ class Descent(NamedTuple):
     path: tuple[Array, Array]
 
 
-def descend(search: Search, closure: list, valley: Valley, low: Array, high: Array) -> Descent:
-    eps = max(search.loss_epsilon, epsilon(low))
-    hopeless = ~jnp.isfinite(valley.loss)
-    optimizer = search.optimizer
-    if optimizer is None:
-        optimizer = (
-            bracketed_secant(*map(search.unravel, valley.bracket))
-            if search.separate
-            else cautious_lbfgs()
-        )
-    optimizer = optax.with_extra_args_support(optimizer)
-    size = jnp.abs(valley.loss) / valley.curvature
-    # Line searches compare losses, so they cannot take the slope below its square root.
-    by_slope = search.separate and search.optimizer is None
-    precision = eps**0.5 / 10 if by_slope else eps**0.5 * (1 + jnp.sqrt(size))
-    flat_enough = precision + 4 * eps * size
-    settles = max(eps, _NEGLIGIBLE_GAIN) if not search.separate and search.optimizer is None else 0
+class _Rules(NamedTuple):
+    """How a descent steps and when it stops. Slopes are divided by the valley's curvature."""
 
-    def inward(position: Array, slope: Array) -> Array:
-        return jnp.where(
-            ((position <= low) & (slope > 0)) | ((position >= high) & (slope < 0)), 0, slope
-        )
+    search: Search
+    valley: Valley
+    low: Array
+    high: Array
 
-    def scaled(value: Array) -> Array:
+    @property
+    def eps(self) -> float:
+        return max(self.search.loss_epsilon, epsilon(self.low))
+
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
+        search, chosen = self.search, self.search.optimizer
+        if chosen is None and search.separate:
+            chosen = bracketed_secant(*map(search.unravel, self.valley.bracket))
+        return optax.with_extra_args_support(cautious_lbfgs() if chosen is None else chosen)
+
+    def scaled(self, value: Array) -> Array:
+        """The loss that the optimiser sees."""
+        change = jnp.nan_to_num((value - self.valley.loss) / self.valley.curvature, nan=jnp.inf)
         # A problem without any finite loss must not hold up the line searches of its batch.
-        return jnp.where(
-            hopeless, 0, jnp.nan_to_num((value - valley.loss) / valley.curvature, nan=jnp.inf)
-        ).sum()
+        return jnp.where(jnp.isfinite(self.valley.loss), change, 0).sum()
+
+    def inward(self, position: Array, slope: Array) -> Array:
+        blocked = ((position <= self.low) & (slope > 0)) | ((position >= self.high) & (slope < 0))
+        return jnp.where(blocked, 0, slope / self.valley.curvature)
+
+    def judge(self, state: Descent, value: Array, slope: Array) -> Descent:
+        """`state` with its best point and flags brought up to date for its own position."""
+        search, valley, eps = self.search, self.valley, self.eps
+        size, default = jnp.abs(valley.loss) / valley.curvature, search.optimizer is None
+        # Line searches compare losses, so they cannot take the slope below its square root.
+        by_slope = search.separate and default
+        precision = eps**0.5 / 10 if by_slope else eps**0.5 * (1 + jnp.sqrt(size))
+        flat_enough = precision + 4 * eps * size
+
+        steepest = search.per_problem(jnp.max, jnp.abs(slope))
+        moved = search.per_problem(jnp.max, jnp.abs(state.position - state.previous[0]))
+        arrived = steepest <= flat_enough
+        if search.separate:
+            arrived |= (moved <= precision) & (by_slope | (slope * state.previous[1] < 0))
+        elif default:
+            # A λ on its way to zero or infinity gains ever less, and would never arrive.
+            negligible = max(eps, _NEGLIGIBLE_GAIN) * (jnp.abs(value) + valley.curvature)
+            arrived |= (state.step > 2) & (jnp.abs(state.loss - value) <= negligible)
+        slack = jnp.where(arrived, eps**0.75 * (jnp.abs(state.loss) + valley.curvature), 0)
+        better = ~state.stopped & jnp.isfinite(value) & (value <= state.loss + slack)
+
+        sound = jnp.isfinite(value) & search.per_problem(jnp.all, jnp.isfinite(slope))
+        stuck = (moved == 0) | ~sound
+        arrived |= stuck & (steepest <= 30 * flat_enough)
+        plateau = search.per_problem(
+            jnp.any, (valley.best <= self.low) | (valley.best >= self.high)
+        )
+        return state._replace(
+            best=jnp.where(better, state.position, state.best),
+            loss=jnp.where(better, value, state.loss),
+            converged=jnp.where(
+                state.stopped, state.converged, arrived & sound & (better | plateau)
+            ),
+            stopped=state.stopped | arrived | stuck,
+        )
+
+
+def _with_path(state: Descent, lam: Array, value: Array) -> Descent:
+    """Later entries of the path repeat the latest step."""
+    later = jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step
+    kept = later[:, None] & ~state.stopped[None]
+    lams, losses = state.path
+    return state._replace(
+        path=(jnp.where(kept, lam[None], lams), jnp.where(kept, value[None], losses))
+    )
+
+
+def descend(search: Search, closure: list, valley: Valley, low: Array, high: Array) -> Descent:
+    rules = _Rules(search, valley, low, high)
+    optimizer = rules.optimizer()
 
     def value_fn(lam: Any) -> Array:
         position = ravel_pytree(lam)[0]
-        return scaled(
-            search.objective(
-                jnp.where(position < low, low, jnp.where(position > high, high, position)),
-                closure,
-            )
-        )
+        # Unlike `clip`, this keeps the whole slope on a bound.
+        inside = jnp.where(position < low, low, jnp.where(position > high, high, position))
+        return rules.scaled(search.objective(inside, closure))
 
     def step(state: Descent) -> Descent:
         position = state.position
         value, slope = search.value_and_slope(position, closure)
-        slope = inward(position, slope / valley.curvature)
-        sound = jnp.isfinite(value) & search.per_problem(jnp.all, jnp.isfinite(slope))
-        arrived = search.per_problem(jnp.max, jnp.abs(slope)) <= flat_enough
-        moved = search.per_problem(jnp.max, jnp.abs(position - state.previous[0]))
-        if search.separate:
-            arrived |= (moved <= precision) & (by_slope | (slope * state.previous[1] < 0))
-        if settles:
-            # A λ on its way to zero or infinity gains ever less, and would never arrive.
-            arrived |= (state.step > 2) & (
-                jnp.abs(state.loss - value) <= settles * (jnp.abs(value) + valley.curvature)
-            )
-        slack = jnp.where(arrived, eps**0.75 * (jnp.abs(state.loss) + valley.curvature), 0)
-        better = ~state.stopped & jnp.isfinite(value) & (value <= state.loss + slack)
-        stuck = (moved == 0) | ~sound
-        arrived |= stuck & (search.per_problem(jnp.max, jnp.abs(slope)) <= 30 * flat_enough)
-        stopped = state.stopped | arrived | stuck
-        slope = search.unravel(jnp.where(stopped, 0, slope))
+        slope = rules.inward(position, slope)
+        state = _with_path(state, jnp.exp(search.per_problem(jnp.mean, position)), value)
+        state = rules.judge(state, value, slope)
+        slope = jnp.where(state.stopped, 0, slope)
+        grad, at = search.unravel(slope), search.unravel(position)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats
             change, optimizer_state = optimizer.update(
-                slope,
+                grad,
                 state.optimizer_state,
-                search.unravel(position),
-                value=scaled(value),
-                grad=slope,
+                at,
+                value=rules.scaled(value),
+                grad=grad,
                 value_fn=value_fn,
             )
-        # Later entries of the path repeat the latest step.
-        later = jnp.arange(_STEPS_KEPT, dtype=jnp.int32) >= state.step
-        kept = later[:, None] & ~state.stopped[None]
-        now = jnp.exp(search.per_problem(jnp.mean, position)), value
-        return Descent(
-            state.step + 1,
-            jnp.where(stopped, position, jnp.clip(position + ravel_pytree(change)[0], low, high)),
-            optimizer_state,
-            (position, ravel_pytree(slope)[0]),
-            jnp.where(better, position, state.best),
-            jnp.where(better, value, state.loss),
-            jnp.where(state.stopped, state.converged, arrived & sound & (better | on_plateau)),
-            stopped,
-            tuple(jnp.where(kept, x[None], old) for x, old in zip(now, state.path, strict=True)),  # type: ignore[arg-type]
+        target = jnp.clip(position + ravel_pytree(change)[0], low, high)
+        return state._replace(
+            step=state.step + 1,
+            position=jnp.where(state.stopped, position, target),
+            optimizer_state=optimizer_state,
+            previous=(position, slope),
         )
 
-    on_plateau = search.per_problem(jnp.any, (valley.best <= low) | (valley.best >= high))
     path = jnp.full((_STEPS_KEPT, len(valley.loss)), jnp.nan, low.dtype)
     initial = Descent(
-        jnp.zeros((), jnp.int32),
-        valley.start,
-        optimizer.init(search.unravel(valley.start)),
-        (jnp.full_like(low, jnp.inf), jnp.zeros_like(low)),
-        valley.best,
-        valley.loss,
-        jnp.zeros_like(hopeless),
-        hopeless,
-        (path, path),
+        step=jnp.zeros((), jnp.int32),
+        position=valley.start,
+        optimizer_state=optimizer.init(search.unravel(valley.start)),
+        previous=(jnp.full_like(low, jnp.inf), jnp.zeros_like(low)),
+        best=valley.best,
+        loss=valley.loss,
+        converged=jnp.zeros_like(valley.loss, bool),
+        stopped=~jnp.isfinite(valley.loss),
+        path=(path, path),
     )
     return lax.while_loop(
         lambda state: (state.step < search.max_steps) & ~state.stopped.all(), step, initial

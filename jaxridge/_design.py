@@ -67,10 +67,20 @@ class Design:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the `X` that was factored.
+
+        >>> ridge.factor(X).shape
+        (20, 5)
+        """
         return self.problem.shape
 
     @property
     def intercept(self) -> str:
+        """The convention that it was factored under.
+
+        >>> ridge.factor(X, intercept="none").intercept
+        'none'
+        """
         return self.problem.intercept
 
     @property

@@ -96,3 +96,16 @@ def collect(tree: Any, mesh: Mesh | None) -> Any:
     if mesh.is_multi_process:
         return jax.tree.map(lambda x: x.addressable_data(0), _replicate(mesh)(tree))
     return jax.device_put(tree, np.ravel(mesh.devices)[0])
+
+
+class ResultTooLarge(MemoryError, ValueError):
+    """A request whose result the device cannot hold."""
+
+
+def require_room(what: str, size: int, advice: str) -> None:
+    room = device_memory()
+    if size > 0.8 * room:
+        raise ResultTooLarge(
+            f"{what} would take {size / 2**30:,.1f} GiB, "
+            f"but the device has {room / 2**30:,.1f} GiB. {advice}"
+        )

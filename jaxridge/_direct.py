@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxridge._autodiff import graft
 from jaxridge._basis import apply_tikhonov, penalty_gram
+from jaxridge._branching import any_in_batch, fall_back
 from jaxridge._centring import Rows
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
-from jaxridge._linalg import any_in_batch, epsilon, fall_back, matmul, sqrt_or_none, weigh
+from jaxridge._linalg import epsilon, matmul, sqrt_or_none, weigh
 from jaxridge._problem import Problem
 from jaxridge._products import outer
 from jaxridge._stream import CrossProducts, Stream

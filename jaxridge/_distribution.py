@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
+from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape
 from jaxridge._design import Design
 from jaxridge._factor import read_regression, regress
 from jaxridge._linalg import einsum, matmul
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 from jaxridge._results import hidden_field, pytree, static_field
 from jaxridge._root import is_covariance
 from jaxridge._sampling import as_shape, covariance_root
@@ -39,12 +40,20 @@ class EstimatorDistribution:
 
     @property
     def row_cov(self) -> Array:
-        """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n."""
+        """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n.
+
+        >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=0.01).row_cov.shape
+        (5, 5)
+        """
         return _row_cov(self)
 
     @property
     def std(self) -> Array:
-        """Each coefficient's standard deviation, shaped like `mean`."""
+        """Each coefficient's standard deviation, shaped like `mean`.
+
+        >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=0.01).std.shape
+        (5, 3)
+        """
         return _std(self)
 
     def bias(self, coef: Any) -> Array:

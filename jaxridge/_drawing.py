@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxridge._arguments import read_noise, require_targets
 from jaxridge._cells import Inputs
 from jaxridge._centring import Table
 from jaxridge._checks import as_array, require_axes, require_count, working_dtype
 from jaxridge._devices import compile_stage, stage
 from jaxridge._moments import require_moments
-from jaxridge._problem import read_noise, require_targets
 
 _MOST_DRAWS = 2**31 - 1
 
@@ -60,10 +60,8 @@ def _draw(numbers: Array, arguments: tuple[Array, dict[int, Any]], recipe: _Reci
     key, leaves = arguments[0], {**arguments[1], **dict(recipe.constants)}
 
     def one(number: Array) -> Inputs:
-        model, own_key = (
-            recipe.structure.unflatten([leaves[i] for i in range(len(leaves))]),
-            jax.random.fold_in(key, number),
-        )
+        model = recipe.structure.unflatten([leaves[i] for i in range(len(leaves))])
+        own_key = jax.random.fold_in(key, number)
         if hasattr(model, "draw"):
             model_key, own_key = jax.random.split(own_key)
             model = model.draw(model_key)
@@ -82,13 +80,8 @@ def _draw(numbers: Array, arguments: tuple[Array, dict[int, Any]], recipe: _Reci
         )
         if recipe.test is not None:
             test = recipe.test(model)
-            require_moments(
-                "test",
-                test,
-                X.shape[1],
-                mean.shape[1:],
-                f"X has shape {X.shape} and mean {mean.shape}",
-            )
+            reason = f"X has shape {X.shape} and mean {mean.shape}"
+            require_moments("test", test, X.shape[1], mean.shape[1:], reason)
             inputs["test"] = test.astype(dtype)
         return inputs
 

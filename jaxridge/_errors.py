@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._arguments import FIT, flat_grid, read_lam, read_noise
 from jaxridge._autodiff import not_negative, safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import checked
@@ -15,7 +16,7 @@ from jaxridge._factor import Regression, read_regression, regress
 from jaxridge._inverse import Inverse, trace_of_sandwich
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._moments import Moments, require_moments
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_noise
+from jaxridge._problem import Problem
 from jaxridge._products import apply
 from jaxridge._residuals import Residuals
 from jaxridge._results import pytree

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array, lax
 
+from jaxridge._arguments import FIT, read_intercept, read_problem, require_targets
 from jaxridge._autodiff import graft
 from jaxridge._basis import dual_basis
 from jaxridge._centring import Table, to_table
@@ -12,7 +13,7 @@ from jaxridge._checks import as_array, checked, poison
 from jaxridge._design import Design
 from jaxridge._gram_basis import Projection, primal_projection
 from jaxridge._linalg import matmul
-from jaxridge._problem import FIT, Problem, read_intercept, read_problem, require_targets
+from jaxridge._problem import Problem
 
 
 class Regression(NamedTuple):

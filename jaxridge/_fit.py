@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxridge import _direct
+from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import graft
 from jaxridge._centring import Table
 from jaxridge._checks import checked
@@ -12,7 +13,7 @@ from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._design import Design
 from jaxridge._factor import Regression, read_regression, regress
 from jaxridge._fitted import Fit, make_fit
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 from jaxridge._products import apply
 from jaxridge._stream import CrossProducts, Stream
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._arguments import read_noise
 from jaxridge._centring import Table, to_table
 from jaxridge._checks import Shape, as_array, checked, require_shape
-from jaxridge._problem import read_noise
 from jaxridge._products import apply
 from jaxridge._results import hidden_field, pytree
 

@@ -15,7 +15,9 @@ from jaxridge._chunks import map_penalties
 from jaxridge._design import Design
 from jaxridge._factor import regress
 from jaxridge._linalg import einsum
-from jaxridge._moments import Moments, moments_of, pool, training_design
+from jaxridge._moments import Moments, moments_of
+from jaxridge._moments_fit import training_design
+from jaxridge._pooling import pool
 from jaxridge._problem import Problem
 from jaxridge._root import Root
 from jaxridge._splits import FoldPlan

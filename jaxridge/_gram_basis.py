@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxridge._basis import Basis, penalty_gram, plain_basis, primal_basis
+from jaxridge._branching import fall_back
 from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
-from jaxridge._linalg import fall_back, matmul, weigh
+from jaxridge._linalg import matmul, weigh
 from jaxridge._stream import CrossProducts, Stream
 from jaxridge._svd import LEAST_WORK_FOR_EIGH, smallest_safe_square, spectrum
 

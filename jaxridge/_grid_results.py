@@ -81,7 +81,11 @@ class GridErrors(Errors):
         return lams
 
     def best(self, lams: Any = None) -> Best:
-        """The best p and λ of each draw. See `Best` for an example."""
+        """The best p and λ of each draw, `(draws,)` each.
+
+        >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).best().lam.shape
+        (4,)
+        """
         return _best_cells(self.test, self.ps, self.labelled_lams(lams))
 
     def to_xarray(self, lams: Any = None) -> Any:

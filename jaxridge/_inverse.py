@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import derivative_only, graft
-from jaxridge._linalg import einsum, matmul, tied_to
+from jaxridge._branching import tied_to
+from jaxridge._linalg import einsum, matmul
 from jaxridge._products import apply
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._design import Design
@@ -14,7 +15,7 @@ from jaxridge._factor import read_regression
 from jaxridge._fit import is_direct
 from jaxridge._folds import Folds, pooled_error
 from jaxridge._linalg import matmul
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 from jaxridge._refits import held_out_residuals
 from jaxridge._splits import FoldPlan, read_folds
 

@@ -30,19 +30,16 @@ class LeftOut(NamedTuple):
         weights, rounding, y = lax.stop_gradient(
             (design.weights, design.basis.rounding, residuals.y)
         )
-        squares, diagonal = (
-            weigh(weights, residuals.outside**2),
-            residuals.outside_diagonal[:, None],
-        )
+        squares = weigh(weights, residuals.outside**2)
+        diagonal = residuals.outside_diagonal[:, None]
         swamped = diagonal <= rounding
         missed = swamped & (squares <= rounding**2 * weigh(weights, y**2).sum(0, keepdims=True))
         # Where rounding swamps it, the Cauchy–Schwarz bound is better: exact if P has rank one.
         bounded = jnp.maximum(diagonal, squares / squares.sum(0, keepdims=True))
         diagonal = jnp.where(missed, 0, jnp.where(swamped, bounded, diagonal))
         # A row that an unpenalised direction fits alone has no held-out prediction.
-        stranded = (
-            matmul(residuals.leverages, (residuals.stiffness()[0] > 0).astype(y.dtype)) <= rounding
-        )
+        leaking = (residuals.stiffness()[0] > 0).astype(y.dtype)
+        stranded = matmul(residuals.leverages, leaking) <= rounding
         outside = jnp.where(missed, jnp.where(stranded, jnp.nan, 0), residuals.outside)
         return cls(residuals, outside.T, diagonal.T)
 
@@ -58,10 +55,8 @@ class LeftOut(NamedTuple):
 
         def sharp_residuals(a: Array, self: LeftOut) -> Array:
             leaked = self.residuals.relative_leaks(a) * self.residuals.along[None]
-            return (
-                self.outside[None]
-                + self._gain(a) * _at_rows(self.residuals.design.maps().write, leaked)
-            ).mT
+            inside = _at_rows(self.residuals.design.maps().write, leaked)
+            return (self.outside[None] + self._gain(a) * inside).mT
 
         def smooth_residuals(a: Array, self: LeftOut) -> Array:
             return self.residuals.smooth_residuals(a) / self._divisor(a)
@@ -81,6 +76,5 @@ class LeftOut(NamedTuple):
             )
             return diagonal / self._divisor(a)
 
-        return blend(sharp_residuals, smooth_residuals, a, self) / blend(
-            sharp_diagonal, smooth_diagonal, a, self
-        )
+        residuals = blend(sharp_residuals, smooth_residuals, a, self)
+        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)

@@ -5,13 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._centring import Table, centred
 from jaxridge._checks import checked
 from jaxridge._design import Design
 from jaxridge._factor import factored, read_regression, read_source, regress
 from jaxridge._inverse import diagonal_of, trace
 from jaxridge._linalg import matmul, sqrt_or_none, weigh
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 
 SINGULAR = (
     "the design is singular at this lam, so XᵀX + n·lam·ΓᵀΓ has no inverse: "

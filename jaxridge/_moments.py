@@ -1,20 +1,26 @@
 """A population, or a stream of data, known by its first and second moments."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxridge._autodiff import derivative_only
+from jaxridge._arguments import (
+    read_intercept,
+    read_lam,
+    read_noise,
+    read_tikhonov,
+    read_weights,
+    require_targets,
+)
 from jaxridge._centring import (
     Table,
     centre_at,
     centring,
     gap,
-    pooled_centre,
     to_table,
     weighted_mean,
 )
@@ -30,34 +36,17 @@ from jaxridge._checks import (
     require_shape,
     working_dtype,
 )
-from jaxridge._design import Design
-from jaxridge._factor import regress
-from jaxridge._fitted import Fit, make_fit
-from jaxridge._linalg import einsum, matmul, weigh
-from jaxridge._problem import (
-    Problem,
-    flat_grid,
-    read_intercept,
-    read_lam,
-    read_noise,
-    read_tikhonov,
-    read_weights,
-    require_targets,
+from jaxridge._fitted import Fit
+from jaxridge._moments_fit import (
+    ResidualMoments,
+    fit_moments,
+    residual_cov_of,
+    residual_moments_of,
 )
-from jaxridge._products import apply
+from jaxridge._pooling import keeps_rows, merge_pair, pool
 from jaxridge._results import pytree
 from jaxridge._root import Root, reduce_rows, root_of_covariance
 from jaxridge._stream import Stream
-
-# Up to this many columns, moments take the same p×p form whatever rows they came from.
-_ALWAYS_SQUARE = 256
-
-
-class ResidualMoments(NamedTuple):
-    """Mean and variance of y less its prediction (2.4), each `lam.shape + y.shape[1:]`."""
-
-    mean: Array
-    var: Array
 
 
 @pytree
@@ -155,37 +144,65 @@ class Moments:
 
     @property
     def p(self) -> int:
-        """The number of columns of x."""
+        """The number of columns of x.
+
+        >>> ridge.Moments.from_samples(X, Y).p
+        5
+        """
         return self.centre_x.shape[-1]
 
     @property
     def targets(self) -> Shape:
-        """The shape of one y: `()` or `(q,)`."""
+        """The shape of one y: `()` or `(q,)`.
+
+        >>> ridge.Moments.from_samples(X, Y).targets
+        (3,)
+        """
         return self.noise_var.shape[self.count.ndim :]
 
     @property
     def mean_x(self) -> Array:
-        """`(p,)`."""
+        """`(p,)`.
+
+        >>> ridge.Moments.from_samples(X, Y).mean_x.shape
+        (5,)
+        """
         return self.centre_x.sum(0)
 
     @property
     def mean_y(self) -> Array:
-        """`()` or `(q,)`."""
+        """`()` or `(q,)`.
+
+        >>> ridge.Moments.from_samples(X, Y).mean_y.shape
+        (3,)
+        """
         return self.centre_y.sum(0).reshape(self.targets)
 
     @property
     def cov_x(self) -> Array:
-        """`(p, p)`, divided by the count."""
+        """`(p, p)`, divided by the count.
+
+        >>> ridge.Moments.from_samples(X, Y).cov_x.shape
+        (5, 5)
+        """
         return self.root.xx()
 
     @property
     def cov_xy(self) -> Array:
-        """`(p,)` or `(p, q)`."""
+        """`(p,)` or `(p, q)`.
+
+        >>> ridge.Moments.from_samples(X, Y).cov_xy.shape
+        (5, 3)
+        """
         return self.root.xy().reshape(self.p, *self.targets)
 
     @property
     def var_y(self) -> Array:
-        """`()` or `(q,)`, without `noise_var`."""
+        """`()` or `(q,)`, without `noise_var`.
+
+        >>> ridge.Moments.from_samples(X, Y).var_y.shape
+        (3,)
+        """
         return self.root.yy().reshape(self.targets)
 
     def astype(self, dtype: Any) -> "Moments":
@@ -230,7 +247,7 @@ class Moments:
         """
         require_moments("other", other, self.p, self.targets, f"these are {self}")
         dtype = working_dtype(self.count, other.count)
-        return _merge(self.astype(dtype), other.astype(dtype))
+        return merge_pair(self.astype(dtype), other.astype(dtype))
 
     def pooled(self) -> "Moments":
         """Merge a batch of moments, as `vmap` or `all_gather` stacks them, into one.
@@ -254,7 +271,7 @@ class Moments:
         require_moments("self", self, self.p, self.targets, "")
         dtype = self.count.dtype
         gamma, all_penalised = read_tikhonov(tikhonov, self.root.x.shape, dtype)
-        return _fit(
+        return fit_moments(
             moments=self,
             lam=read_lam(lam, dtype, self.targets if per_target else None),
             tikhonov=gamma,
@@ -285,7 +302,7 @@ class Moments:
             raise ValueError(f"fit must be a Fit, not {type(fit).__name__}")
         _, p, targets = fit.layout()
         require_moments("moments", self, p, targets, f"fit.coef has shape {fit.coef.shape}")
-        return _residual_moments(moments=self.astype(fit.coef.dtype), fit=fit)
+        return residual_moments_of(moments=self.astype(fit.coef.dtype), fit=fit)
 
     def residual_cov(self, fit: Fit, cov_y: Any) -> Array:
         """The residuals' covariance between targets (2.4): `lam.shape + (q, q)`.
@@ -301,7 +318,7 @@ class Moments:
         require_moments("moments", self, p, targets, f"fit.coef has shape {fit.coef.shape}")
         cov_y = cast("cov_y", cov_y, fit.coef.dtype)
         require_shape("cov_y", cov_y.shape, [2 * targets], f"fit.coef has shape {fit.coef.shape}")
-        cov = _residual_cov(moments=self.astype(fit.coef.dtype), fit=fit, cov_y=cov_y)
+        cov = residual_cov_of(moments=self.astype(fit.coef.dtype), fit=fit, cov_y=cov_y)
         return cov.reshape(grid + 2 * targets)
 
     def about(self, centre_x: Array, centre_y: Array) -> Root:
@@ -325,10 +342,6 @@ def require_moments(
     require_shape(f"{name}.cov_xy", shape, [(p, *targets)], reason)
 
 
-def _keeps_rows(n: int, p: int) -> bool:
-    return p > max(n, _ALWAYS_SQUARE)
-
-
 def _spoil(moments: Moments, good: Array) -> Moments:
     """Every use of moments goes through these."""
     centre_y, root, count = poison((moments.centre_y, moments.root, moments.count), good)
@@ -341,7 +354,7 @@ def moments_of(X: Table, y: Table, weights: Array | None, noise_var: Array) -> M
     count = jnp.asarray(n, centre_x.dtype) if weights is None else weights.sum()
     mass = None if weights is None else weights / jnp.where(count == 0, 1, count)
     root = Root(x.whole(), columns.whole(), jnp.zeros_like(centre_y[0]), mass)
-    if not _keeps_rows(n, p):
+    if not keeps_rows(n, p):
         root = reduce_rows(Stream(x, columns, mass), root, n if weights is None else 1)
     elif weights is None:
         root = root._replace(mass=jnp.full(n, 1 / n, count.dtype))
@@ -365,100 +378,3 @@ def _from_covariance(
     centres = centre_at(mean_x), centre_at(mean_y.reshape(-1))
     noise = jnp.broadcast_to(noise_var, var_y.shape)
     return _spoil(Moments(jnp.ones((), cov_x.dtype), *centres, root, noise), valid)
-
-
-def _combine(parts: Moments, sizes: list[int]) -> Moments:
-    """`parts` has one leading entry per part, except that its rows are joined end to end."""
-    part_of_row, root = np.repeat(np.arange(len(sizes)), sizes), parts.root
-    count = parts.count.sum()
-    share = parts.count / jnp.where(count == 0, 1, count)
-    centre_x, gaps_x = pooled_centre(parts.centre_x, share)
-    centre_y, gaps_y = pooled_centre(parts.centre_y, share)
-    noise, rest, slack_xx, slack_xy = jax.tree.map(
-        lambda x: weigh(share, x).sum(0), (parts.noise_var, root.rest, root.slack_xx, root.slack_xy)
-    )
-    if root.mass is None:
-        x, y = jnp.concatenate([root.x, gaps_x]), jnp.concatenate([root.y, gaps_y])
-        root = Root(x, y, rest, jnp.concatenate([share[part_of_row], share]), slack_xx, slack_xy)
-    else:
-        x, y = root.x + gaps_x[part_of_row], root.y + gaps_y[part_of_row]
-        root = Root(x, y, rest, root.mass * share[part_of_row])
-    keep = parts.root.mass is not None and _keeps_rows(*root.x.shape)
-    return Moments(count, centre_x, centre_y, root if keep else root.reduced(), noise)
-
-
-@jax.jit
-def pool(batch: Moments) -> Moments:
-    root, (parts, rows) = batch.root, batch.root.x.shape[:2]
-    x, y, mass = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (root.x, root.y, root.mass))
-    return _combine(replace(batch, root=root._replace(x=x, y=y, mass=mass)), [rows] * parts)
-
-
-@jax.jit
-def _merge(*pair: Moments) -> Moments:
-    roots = [part.root for part in pair]
-    if any(root.mass is None for root in roots):
-        roots = [root if root.mass is None else root.reduced() for root in roots]
-    x, y, mass = jax.tree.map(lambda *x: jnp.concatenate(x), *[(r.x, r.y, r.mass) for r in roots])
-    rowless = [
-        replace(m, root=r._replace(x=r.rest, y=r.rest, mass=None))
-        for m, r in zip(pair, roots, strict=True)
-    ]
-    parts = jax.tree.map(lambda *x: jnp.stack(x), *rowless)
-    parts = replace(parts, root=parts.root._replace(x=x, y=y, mass=mass))
-    return _combine(parts, [len(root.x) for root in roots])
-
-
-def training_design(
-    moments: Moments, intercept: str, tikhonov: Array | None, all_penalised: bool, lam: Array | None
-) -> tuple[Design, Array, Array, Array]:
-    """The design that these moments stand for, its readᵀy, and the centres it subtracts."""
-    root, centres = moments.root, (moments.centre_x, moments.centre_y)
-    if root.mass is not None:
-        problem = Problem(Table(root.x, centres[0]), root.mass, tikhonov, intercept, all_penalised)
-        regression = regress(problem, Table(root.y, centres[1]), lam)
-        return regression.design, regression.along(), regression.design.centre, regression.centre_y
-    if intercept == "none":
-        centres = jnp.zeros_like(centres[0]), jnp.zeros_like(centres[1])
-        root = moments.about(*centres)
-    # A design's n is its number of rows, and that of moments is 1.
-    problem = Problem(Table(root.x), None, tikhonov, "none", all_penalised)
-    regression = regress(problem, Table(root.y), None if lam is None else lam / len(root.x))
-    design = regression.design
-    design = replace(design, total=design.total / len(root.x), slack=root.slack_xx)
-    assert root.slack_xy is not None
-    moved = derivative_only(matmul(design.maps().right.T, root.slack_xy))
-    return design, regression.along() + moved, *centres
-
-
-@checked("per_target", "intercept", "all_penalised")
-def _fit(
-    moments: Moments,
-    lam: Array,
-    tikhonov: Array | None,
-    per_target: bool,
-    intercept: str,
-    all_penalised: bool,
-) -> Fit:
-    flat, grid = flat_grid(lam, per_target)
-    design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
-    maps = design.maps()
-    coef = design.inverse(maps, design.total * flat).between(maps.right, along)
-    return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
-
-
-@checked()
-def _residual_moments(moments: Moments, fit: Fit) -> ResidualMoments:
-    coef = fit.flat_coef()
-    mean = gap(moments.centre_y, fit.centre_y.reshape(2, -1))[None]
-    mean -= einsum("p,lpq->lq", gap(moments.centre_x, fit.centre_x), coef)
-    var = moments.root.squared_error(coef) + moments.noise_var.reshape(1, -1)
-    return ResidualMoments(mean.reshape(fit.intercept.shape), var.reshape(fit.intercept.shape))
-
-
-@checked()
-def _residual_cov(moments: Moments, fit: Fit, cov_y: Array) -> Array:
-    coef = fit.flat_coef()
-    half = apply(moments.root.xx(), coef) / 2 - moments.root.xy()[None]
-    product = matmul(coef.mT, half)
-    return cov_y.reshape(1, *product.shape[1:]) + product + product.mT

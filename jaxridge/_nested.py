@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge import _linalg
+from jaxridge import _solvers
 from jaxridge._anchors import Nested, Totals, over_anchors
 from jaxridge._blocks import by_blocks, by_svd
 from jaxridge._centring import Rows, centred
@@ -50,9 +50,9 @@ def _rotate(problem: Problem, rows: Array, y: Array, by_row: Array | None) -> _R
     root = sqrt_or_none(weights)
     columns, y = weigh(root, jnp.pad(rows, ((0, 0), (skip, 0)), constant_values=1)), weigh(root, y)
     if weights is None and by_row is None:
-        R = _linalg.qr_triangle(jnp.concatenate([columns, y], 1))[skip:, skip:]
+        R = _solvers.qr_triangle(jnp.concatenate([columns, y], 1))[skip:, skip:]
         return _Rotated(R[:m, :p], R[:m, p:], (R[m:, p:] ** 2).sum(0), None, n - skip - m, skip / n)
-    Q, R = _linalg.qr(columns)
+    Q, R = _solvers.qr(columns)
     variances = weigh(by_row, weigh(weights, jnp.ones(n, rows.dtype)))
     noise, along = matmul(Q.T, weigh(variances, Q)), matmul(Q.T, y)
     outside = ((y - matmul(Q, along)) ** 2).sum(0)
@@ -76,10 +76,8 @@ def by_kernel(draw: Draw, lams: Array, plan: Plan, carefully: bool = False) -> t
     F, t = jnp.roll(test.x, 1, 0), jnp.roll(test.y, 1, 0)
     if dropped:
         # Dropping the intercept adds the error at x = 0, y = 0 to the training error.
-        F, t = (
-            jnp.concatenate([-centre_x.sum(0)[None], F]),
-            jnp.concatenate([-centre_y.sum(0)[None], t]),
-        )
+        F = jnp.concatenate([-centre_x.sum(0)[None], F])
+        t = jnp.concatenate([-centre_y.sum(0)[None], t])
     gamma = jnp.ones_like(rows[0]) if problem.tikhonov is None else problem.tikhonov
     nested = Nested(rotated.X, rotated.y, F, pad_to(t, 0, rotated.y.shape[1]), gamma, rotated.noise)
 
@@ -106,8 +104,5 @@ def by_kernel(draw: Draw, lams: Array, plan: Plan, carefully: bool = False) -> t
     scale = jnp.ones((1, 1, 1), lams.dtype) if by_row else draw.noise_var.reshape(1, 1, -1)
     train = train.mT + scale * jnp.maximum(train_noise, 0)[..., None]
     bias2 = found.bias[:, -1].mT + test.rest[None, None]
-    return (
-        train,
-        bias2,
-        jnp.broadcast_to(scale * jnp.maximum(variance, 0)[..., None], bias2.shape),
-    ), doubtful
+    variance = jnp.broadcast_to(scale * jnp.maximum(variance, 0)[..., None], bias2.shape)
+    return (train, bias2, variance), doubtful

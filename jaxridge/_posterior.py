@@ -1,12 +1,15 @@
 """Ridge regression as Bayesian inference, with the prior b ~ N(0, σ² (nλ ΓᵀΓ)⁻¹)."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxridge._autodiff import safe_sqrt
+from jaxridge._arguments import FIT, flat_grid, read_lam
+from jaxridge._autodiff import graft, safe_sqrt
+from jaxridge._basis import apply_tikhonov
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
 from jaxridge._design import Design
@@ -15,9 +18,10 @@ from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows
 from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._matrices import SINGULAR
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 from jaxridge._results import pytree, summary
 from jaxridge._sampling import as_shape
+from jaxridge._solvers import qr
 
 
 @pytree
@@ -43,12 +47,20 @@ class Posterior:
 
     @property
     def mean(self) -> Array:
-        """The ridge coefficients: `lam.shape + (p,) + y.shape[1:]`."""
+        """The ridge coefficients: `lam.shape + (p,) + y.shape[1:]`.
+
+        >>> ridge.posterior(X, Y, 0.1, noise_var=0.01).mean.shape
+        (5, 3)
+        """
         return self.fit.coef
 
     @property
     def cov(self) -> Array:
-        """σ² R_λ for each target: `lam.shape + (p, p) + y.shape[1:]`."""
+        """σ² R_λ for each target: `lam.shape + (p, p) + y.shape[1:]`.
+
+        >>> ridge.posterior(X, Y, 0.1, noise_var=0.01).cov.shape
+        (5, 5, 3)
+        """
         return _cov(self)
 
     def predict(self, X: Any) -> Array:
@@ -156,25 +168,38 @@ def _predictive_variance(posterior: Posterior, X: Table, include_noise: bool) ->
     )
 
 
+def _by_rows(design: Design, a: Array, key: Array, count: int) -> Array:
+    """R (Xᵀ√W ε + √a Γᵀ η) has covariance R, and needs no p×p factor: `(L, p, count)`."""
+    (n, p), gamma = design.shape, design.problem.tikhonov
+    noise = jax.random.normal(key, (n + (p if gamma is None else len(gamma)), count), a.dtype)
+    root = None if design.weights is None else safe_sqrt(design.weights)
+    data = matmul(design.rows.T, weigh(root, noise[:n]))
+    prior = apply_tikhonov(None if gamma is None else gamma.T, noise[n:])
+    return design.resolve(a, data) + safe_sqrt(a) * design.resolve(a, prior)
+
+
+def _by_cholesky(design: Design, a: Array, key: Array, count: int) -> Array:
+    """The same from p numbers a draw. A QR finds R's Cholesky factor without forming R."""
+    maps = design.maps()
+    inverse = design.inverse(maps, a)
+    spread = jnp.sqrt(inverse.diagonal)
+    Q, T = jax.vmap(qr)(spread * maps.right.T[None])
+    signs = jnp.where(jnp.diagonal(T, axis1=1, axis2=2) < 0, -1, 1).astype(a.dtype)
+    whitening, T = Q * signs[:, None] / spread, signs[..., None] * T
+    # The identity, with the derivatives of R.
+    unit = matmul(whitening.mT, inverse.solve(whitening))
+    lower = graft(T.mT, matmul(T.mT, lax.map(jnp.linalg.cholesky, unit)))
+    noise = jax.random.normal(key, (design.shape[1], count), a.dtype)
+    return matmul(lax.collapse(lower, 0, 2), noise).reshape(len(a), -1, count)
+
+
 @jax.jit(static_argnames="shape")
 def _sample(posterior: Posterior, key: Array, shape: Shape) -> Array:
-    """R (Xᵀ√W ε + √a Γᵀ η) has covariance R, and needs no p×p factor."""
     design, a = posterior.design, posterior.a
-    (n, p), gamma = design.shape, design.problem.tikhonov
-    grid, _, targets = posterior.fit.layout()
-    noise = jax.random.normal(
-        key, (n + (p if gamma is None else len(gamma)), *shape, *targets), a.dtype
-    )
-    noise = noise.reshape(len(noise), -1)
-    data = matmul(
-        design.rows.T,
-        weigh(None if design.weights is None else safe_sqrt(design.weights), noise[:n]),
-    )
-    prior = (
-        weigh(gamma, noise[n:]) if gamma is None or gamma.ndim == 1 else matmul(gamma.T, noise[n:])
-    )
-    unit = design.resolve(a, data) + safe_sqrt(a) * design.resolve(a, prior)
-    unit = unit.reshape(len(a), p, -1, posterior.noise_var.size)
+    (n, p), q = design.shape, posterior.noise_var.size
+    count = math.prod(shape) * q
+    draw = _by_cholesky if n > p and n * count > len(a) * p**2 else _by_rows
+    unit = draw(design, a, key, count).reshape(len(a), p, -1, q)
     draws = einsum("lpsq,q->slpq", unit, safe_sqrt(posterior.noise_var.reshape(-1)))
-    draws = draws.reshape(*shape, *grid, p, *targets)
+    draws = draws.reshape(shape + posterior.mean.shape)
     return draws + jnp.broadcast_to(posterior.mean, draws.shape)

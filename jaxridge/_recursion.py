@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge import _linalg
+from jaxridge import _solvers
 from jaxridge._anchors import Nested, Totals, lost_pivot, lost_to_peak
 from jaxridge._linalg import einsum, matmul, pad_to
 
@@ -70,8 +70,8 @@ def by_recursion(
 ) -> tuple[Totals, Array]:
     """Totals for every p. Arrays grow through `stages`, as early columns reach only early rows."""
     X, points, targets, lanes = nested.X, nested.points, nested.targets, len(rho)
-    Q, U = _linalg.qr(jnp.concatenate([X, jnp.diag(jnp.sqrt(anchor) * nested.gamma)]))
-    nested = nested._replace(X=Q[: len(X)], F=_linalg.divide_upper(U, nested.F))
+    Q, U = _solvers.qr(jnp.concatenate([X, jnp.diag(jnp.sqrt(anchor) * nested.gamma)]))
+    nested = nested._replace(X=Q[: len(X)], F=_solvers.divide_upper(U, nested.F))
 
     def extend(old: Array, targets: Array) -> Array:
         new = targets[len(old) :, :, None]
@@ -95,10 +95,6 @@ def by_recursion(
         jnp.concatenate(reports), np.cumsum([1 + points, targets, points * targets]), axis=1
     )
     sums = einsum("kj,jgl->kgl", np.tri(len(changes), dtype=rho.dtype), changes)
-    energy, bias = (
-        sums[:, 0] + nested.noise_diagonal().sum(),
-        bias.reshape(-1, points, targets, lanes),
-    )
-    return Totals(residual, energy, bias, sums[:, 1:], with_mean), lost_pivot(U, X) | lost_to_peak(
-        sums[:, 1:]
-    )
+    energy, variance = sums[:, 0] + nested.noise_diagonal().sum(), sums[:, 1:]
+    found = Totals(residual, energy, bias.reshape(-1, points, targets, lanes), variance, with_mean)
+    return found, lost_pivot(U, X) | lost_to_peak(variance)

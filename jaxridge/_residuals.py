@@ -102,9 +102,8 @@ class Residuals(NamedTuple):
 
     def stiffness(self) -> Array:
         """`(1, k, 1)`, zero for directions that never leak."""
-        return lax.stop_gradient(self.design.basis.stiffness * self.design.basis.alive)[
-            None, :, None
-        ]
+        basis = lax.stop_gradient(self.design.basis)
+        return (basis.stiffness * basis.alive)[None, :, None]
 
     def divisor(self, a: Array, rescaled: Array | bool) -> Array:
         return jnp.where(rescaled, _leak(a, self.stiffness().max()), 1)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxridge import _linalg
+from jaxridge import _solvers
 from jaxridge._autodiff import derivative_only, graft, not_negative
+from jaxridge._branching import fall_back
 from jaxridge._centring import Rows
 from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
 from jaxridge._gram_basis import residual_squares
-from jaxridge._linalg import einsum, epsilon, fall_back, matmul, pad_to, weigh
+from jaxridge._linalg import einsum, epsilon, matmul, pad_to, weigh
 from jaxridge._stream import Stream
 
 
@@ -93,9 +94,9 @@ def triangulate(stream: Stream, quick: bool = True) -> tuple[Array, Array, Array
     def by_reflections() -> tuple[Array, Array, Array]:
         x, y = (pad_to(rows, p) for rows in stream.whole())
         if y.shape[1] <= p:
-            R = _linalg.qr_triangle(jnp.concatenate([x, y], 1))
+            R = _solvers.qr_triangle(jnp.concatenate([x, y], 1))
             return R[:p, :p], R[:p, p:], (R[p:, p:] ** 2).sum(0)
-        Q, R = _linalg.qr(x)
+        Q, R = _solvers.qr(x)
         along = matmul(Q.T, y)
         return R, along, ((y - matmul(Q, along)) ** 2).sum(0)
 
@@ -128,12 +129,12 @@ def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
     factor = cholesky(cov)
 
     def by_cholesky() -> tuple[Array, Array, Array]:
-        along = _linalg.divide_upper(factor.root, cross.T).T
+        along = _solvers.divide_upper(factor.root, cross.T).T
         margin = 16 * eps * (p + factor.condition)
         return factor.root, along, ((along**2).sum(0) <= var * (1 + margin)).all()
 
     def by_eigenvalues() -> tuple[Array, Array, Array]:
-        values, vectors = _linalg.eigh(cov / scales)
+        values, vectors = _solvers.eigh(cov / scales)
         rounding = 2 * eps * (values[-1] + p**0.5)
         along = matmul(vectors.T, cross / scale[:, None])
         explained = (along**2 / (values + 16 * rounding)[:, None]).sum(0)

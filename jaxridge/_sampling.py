@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import safe_sqrt
+from jaxridge._branching import fall_back
 from jaxridge._checks import Shape
 from jaxridge._cholesky import cholesky
-from jaxridge._linalg import epsilon, fall_back
+from jaxridge._linalg import epsilon
 
 
 def as_shape(shape: int | Shape) -> Shape:

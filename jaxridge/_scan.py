@@ -67,10 +67,8 @@ def scan(
 ) -> tuple[Valley, Array, Array]:
     shape = start - search.per_problem(jnp.mean, start)
     if search.points is not None:
-        first, last = (
-            search.per_problem(jnp.min, low - shape),
-            search.per_problem(jnp.max, high - shape),
-        )
+        first = search.per_problem(jnp.min, low - shape)
+        last = search.per_problem(jnp.max, high - shape)
         fraction = jnp.linspace(0, 1, search.points, dtype=start.dtype)[:, None]
         levels = first[None] * (1 - fraction) + last[None] * fraction
     else:

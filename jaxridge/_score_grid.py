@@ -4,11 +4,12 @@ from typing import Any
 
 from jax import Array
 
+from jaxridge._arguments import FIT, flat_grid, read_lam, read_ps
 from jaxridge._centring import Table
 from jaxridge._checks import checked, require_axes
 from jaxridge._design import Design
 from jaxridge._factor import read_regression
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam, read_ps
+from jaxridge._problem import Problem
 from jaxridge._scores import NOTHING_LEFT, Score, gcv_score, loo_score
 from jaxridge._sizes import for_each_size
 

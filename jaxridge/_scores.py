@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table
 from jaxridge._checks import checked
@@ -17,7 +18,7 @@ from jaxridge._factor import Regression, factored, read_regression, regress
 from jaxridge._fit import coefficients
 from jaxridge._left_out import LeftOut
 from jaxridge._linalg import einsum, matmul, weigh
-from jaxridge._problem import FIT, Problem, flat_grid, read_lam
+from jaxridge._problem import Problem
 from jaxridge._products import apply
 from jaxridge._residuals import Residuals
 

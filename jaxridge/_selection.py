@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._arguments import flat_grid
 from jaxridge._centring import Rows, Table
 from jaxridge._factor import factor
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
 from jaxridge._folds import Folds, pooled_error
-from jaxridge._moments import pool
-from jaxridge._problem import Problem, flat_grid
+from jaxridge._pooling import pool
+from jaxridge._problem import Problem
 from jaxridge._root import triangulate
 from jaxridge._scores import loo
 from jaxridge._splits import FoldPlan

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._branching import tied_to
 from jaxridge._centring import Rows
 from jaxridge._chunks import even_size
-from jaxridge._linalg import matmul, pad_to, sqrt_or_none, tied_to, weigh
+from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._products import mirrored, outer, panel_spans, upper_tiles
 
 # A block of about this many numbers stays in cache.

@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from jaxridge._cells import Found
 from jaxridge._checks import Shape, is_traced
-from jaxridge._devices import collect, stage
-from jaxridge._grid import all_fields
+from jaxridge._devices import collect, require_room, stage
 from jaxridge._grid_results import Best, best_cells, to_dataset
+from jaxridge._request import all_fields
 from jaxridge._results import hidden_field, pytree, static_field
-from jaxridge._schedule import join_chunks, require_room
+from jaxridge._running import join_chunks
 from jaxridge._sweep import Sweep, read_sweep
 from jaxridge._tally import BINS, Tally, add_draws, empty_tally, merge_tallies
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxridge import _linalg
+from jaxridge import _solvers
+from jaxridge._branching import fall_back
 from jaxridge._cholesky import condition_limit, worth_a_gram_matrix
-from jaxridge._linalg import epsilon, fall_back, matmul
+from jaxridge._linalg import epsilon, matmul
 from jaxridge._products import gram, outer
 
 # Up to this size LAPACK's default SVD is already the QR iteration.
@@ -50,7 +51,7 @@ def spectrum(product: Array, Z: Array) -> Spectrum:
     """Of `Z`, only the shape and type are read."""
     # Dead columns, or rows, are common. A negative diagonal keeps them apart in the spectrum.
     dead, aside = jnp.diagonal(product) == 0, jnp.diagonal(product).max()
-    squares, vectors = _linalg.eigh(product - jnp.diag(jnp.where(dead, aside, 0)))
+    squares, vectors = _solvers.eigh(product - jnp.diag(jnp.where(dead, aside, 0)))
     squares, vectors = squares[::-1], vectors[:, ::-1]
     alive = squares > -aside / 2
     smallest = jnp.where(alive, squares, jnp.inf).min()
@@ -99,11 +100,11 @@ def by_reflections(Z: Array, norms: Array | None = None) -> Svd:
     if Z.shape[1] > Z.shape[0]:
         own_norms = column_norms(Z)
         order = jnp.argsort(-own_norms)  # reflections keep small rows only after the large ones
-        Q, R = _linalg.qr(Z.T[order])
+        Q, R = _solvers.qr(Z.T[order])
         right, values, left, floor = _graded_svd(R, own_norms)
         right = matmul(Q, right)[jnp.argsort(order)]
     else:
-        Q, R = _linalg.qr(Z)
+        Q, R = _solvers.qr(Z)
         own_norms = column_norms(R)
         left, values, right, floor = _graded_svd(R, own_norms)
         left = matmul(Q, left)
@@ -123,13 +124,13 @@ def _graded_svd(R: Array, norms: Array) -> tuple[Array, Array, Array, Array]:
 
     def graded() -> tuple[Array, Array, Array, Array]:
         order = jnp.argsort(-column_norms(R))
-        Q, sorted_R = _linalg.qr(R[:, order])
-        solver = _linalg.svd if len(R) <= _SMALL else _linalg.svd_by_qr_iteration
+        Q, sorted_R = _solvers.qr(R[:, order])
+        solver = _solvers.svd if len(R) <= _SMALL else _solvers.svd_by_qr_iteration
         left, values, right = solver(sorted_R)
         return matmul(Q, left), values, right.T[jnp.argsort(order)], jnp.zeros((), R.dtype)
 
     def plain() -> tuple[Array, Array, Array, Array]:
-        left, values, right = _linalg.svd(R)
+        left, values, right = _solvers.svd(R)
         return left, values, right.T, norms.max()
 
     if len(R) <= _SMALL:

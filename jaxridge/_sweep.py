@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxridge._arguments import read_weights
 from jaxridge._cells import Found, Inputs, find_cells
 from jaxridge._checks import is_traced, require_values
 from jaxridge._devices import choose_mesh, stage
 from jaxridge._drawing import Sampler, read_draws, read_model
-from jaxridge._grid import Grid, read_grid, runs_eagerly
 from jaxridge._grid_results import GridErrors
 from jaxridge._moments import require_moments
-from jaxridge._problem import read_weights
+from jaxridge._request import Grid, read_grid, runs_eagerly
 
 
 class Sweep(NamedTuple):
@@ -78,27 +78,12 @@ def read_sweep(
     X, mean = own["X"].values, own["mean"].values
     shared = dict(weights=read_weights(weights, X.shape[1:], X.dtype))
     if "test" not in own:
-        require_moments(
-            "test",
-            test,
-            X.shape[2],
-            mean.shape[2:],
-            f"X has shape {X.shape[1:]} and mean {mean.shape[1:]}",
-        )
+        reason = f"X has shape {X.shape[1:]} and mean {mean.shape[1:]}"
+        require_moments("test", test, X.shape[2], mean.shape[2:], reason)
         shared["test"] = test.astype(X.dtype)
     eager = runs_eagerly((sources, shared, lams, tikhonov))
-    grid = read_grid(
-        own,
-        shared,
-        lams,
-        ps,
-        intercept,
-        tikhonov,
-        draws,
-        batch_size,
-        choose_mesh(mesh, eager),
-        eager,
-    )
+    mesh = choose_mesh(mesh, eager)
+    grid = read_grid(own, shared, lams, ps, intercept, tikhonov, draws, batch_size, mesh, eager)
     return Sweep(grid, sampler)
 
 

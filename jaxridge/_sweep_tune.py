@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 from jaxridge._cells import Inputs, Job, make_draw, map_draws
 from jaxridge._checks import poison, require_values, values_are_good
-from jaxridge._devices import collect, stage
+from jaxridge._devices import collect, require_room, stage
 from jaxridge._errors import exact_errors
 from jaxridge._factor import regress
 from jaxridge._problem import Problem
-from jaxridge._schedule import join_chunks, require_room, run_chunks
+from jaxridge._running import join_chunks, run_chunks
 from jaxridge._sizes import for_each_size
 from jaxridge._sweep import read_sweep
 from jaxridge._tune import Tuned, tune
@@ -58,12 +58,7 @@ def sweep_tune(
     )
     if bounds is not None:
         bounds = tuple(None if bound is None else float(bound) for bound in bounds)
-    search = stage(
-        _tune_draws,
-        grid.mesh,
-        (grid.job, bounds, optimizer),
-        grid.eager,
-    )
+    search = stage(_tune_draws, grid.mesh, (grid.job, bounds, optimizer), grid.eager)
     if not grid.eager:
         return job.scan(lambda _, start: (None, search(inputs(start), grid.shared)))[1]
 

@@ -72,12 +72,22 @@ class Tally:
 
     @property
     def mean(self) -> Array:
-        """Near p = n a few draws dominate it: prefer the median there."""
+        """Near p = n a few draws dominate it: prefer the median there.
+
+        >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+        >>> tally.mean.shape
+        (2, 1)
+        """
         return self.pivot + _unit(self.pivot) * self._moments()[1]
 
     @property
     def std(self) -> Array:
-        """The standard deviation over draws, with n − 1; NaN for a single draw."""
+        """The standard deviation over draws, with n − 1; NaN for a single draw.
+
+        >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+        >>> tally.std.shape
+        (2, 1)
+        """
         n, first, second = self._moments()
         return (
             _unit(self.pivot)
@@ -87,16 +97,31 @@ class Tally:
 
     @property
     def stderr(self) -> Array:
-        """The standard error of `mean`."""
+        """The standard error of `mean`.
+
+        >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+        >>> tally.stderr.shape
+        (2, 1)
+        """
         return self.std / jnp.sqrt(self.count.astype(self.pivot.dtype))
 
     @property
     def median(self) -> Array:
-        """`quantile(0.5)`."""
+        """`quantile(0.5)`.
+
+        >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+        >>> tally.median.shape
+        (2, 1)
+        """
         return self.quantile(0.5)
 
     def quantile(self, q: Any) -> Array:
-        """Quantiles from the histogram, with the axes of `q` leading. They have no derivative."""
+        """Quantiles from the histogram, with the axes of `q` leading. They have no derivative.
+
+        >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
+        >>> tally.quantile([0.1, 0.5, 0.9]).shape
+        (3, 2, 1)
+        """
         q = cast("q", q, np.dtype("float32"))
         if self.histogram.shape[-1] == 0:
             raise ValueError("this summary was made with quantiles=False")

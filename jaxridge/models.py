@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._arguments import require_targets
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._basis_models import Additive, Multiplicative, Polynomial, Powers
 from jaxridge._centring import centre_at
@@ -27,7 +28,6 @@ from jaxridge._checks import (
 from jaxridge._densities import Density, Normal, Uniform
 from jaxridge._linalg import matmul
 from jaxridge._moments import Moments
-from jaxridge._problem import require_targets
 from jaxridge._products import gram
 from jaxridge._results import hidden_field, pytree, set_fields
 from jaxridge._root import Root, is_covariance
@@ -92,7 +92,12 @@ class Linear:
         set_fields(self, **values, mean_x=jnp.broadcast_to(mean, (p,)), root=root)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
-        """`(X, y, mean)` with n rows each."""
+        """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
+
+        >>> model = ridge.models.Linear(jnp.ones(5), noise_var=0.1)
+        >>> model.sample(key, 30)[0].shape
+        (30, 5)
+        """
         own_key, noise_key = jax.random.split(key)
         z = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
         X = self.mean_x[None] + (
@@ -102,7 +107,12 @@ class Linear:
 
     @jax.jit
     def moments(self) -> Moments:
-        """The population."""
+        """The population.
+
+        >>> model = ridge.models.Linear(jnp.ones(5), noise_var=0.1)
+        >>> model.moments().cov_x.shape
+        (5, 5)
+        """
         coef = self.coef.reshape(len(self.coef), -1)
         x = jnp.diag(self.root) if self.root.ndim == 1 else self.root
         root = Root(x, matmul(x, coef), 0 * coef[0], None, jnp.zeros_like(x), jnp.zeros_like(coef))
@@ -134,7 +144,12 @@ class RandomFeatures:
         set_fields(self, **values, directions=directions)
 
     def draw(self, key: Array) -> "RandomFeatures":
-        """The same model with new directions."""
+        """The same model with new directions.
+
+        >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
+        >>> model.draw(key).directions.shape
+        (4, 50)
+        """
         directions = jax.random.normal(key, self.directions.shape, self.directions.dtype)
         return set_fields(copy.copy(self), directions=directions)
 
@@ -142,7 +157,12 @@ class RandomFeatures:
         return self.directions / jnp.sqrt((self.directions**2).sum(0, keepdims=True))
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
-        """`(X, y, mean)` with n rows each."""
+        """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
+
+        >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
+        >>> model.sample(key, 30)[0].shape
+        (30, 50)
+        """
         own_key, noise_key = jax.random.split(key)
         u = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
         X = jax.nn.relu(matmul(u, self._unit_directions()))
@@ -150,7 +170,12 @@ class RandomFeatures:
 
     @jax.jit
     def moments(self) -> Moments:
-        """The population, exactly: the features' covariance is the arc-cosine kernel."""
+        """The population, exactly: the features' covariance is the arc-cosine kernel.
+
+        >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
+        >>> model.moments().cov_x.shape
+        (50, 50)
+        """
         w = self._unit_directions()
         cosine = jnp.where(jnp.eye(w.shape[1], dtype=bool), 1, gram(w))
         aligned = jnp.abs(cosine) >= 1
@@ -192,11 +217,21 @@ class Table:
         set_fields(self, **values)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
-        """`(X, y, mean)` with n rows each."""
+        """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
+
+        >>> model = ridge.models.Table(X, y)
+        >>> model.sample(key, 30)[0].shape
+        (30, 5)
+        """
         own_key, noise_key = jax.random.split(key)
         rows = jax.random.randint(own_key, (require_count("n", n),), 0, len(self.X), jnp.int32)
         return with_noise(noise_key, self.X[rows], self.y[rows], self.noise_var)
 
     def moments(self) -> Moments:
-        """The population."""
+        """The population.
+
+        >>> model = ridge.models.Table(X, y)
+        >>> model.moments().cov_x.shape
+        (5, 5)
+        """
         return Moments.from_samples(self.X, self.y, noise_var=self.noise_var)

@@ -75,7 +75,11 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """Predictions `(m,)` or `(m, q)` for the m rows of `X`."""
+        """Predictions `(m,)` or `(m, q)` for the m rows of `X`.
+
+        >>> Ridge().fit(X, Y).predict(X[:2]).shape
+        (2, 3)
+        """
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_DTYPES, reset=False)
         return X @ self.coef_.T + self.intercept_
@@ -123,7 +127,11 @@ class Ridge(_Linear):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to `X`, `(n, p)`, and `y`, `(n,)` or `(n, q)`."""
+        """Fit to `X`, `(n, p)`, and `y`, `(n,)` or `(n, q)`.
+
+        >>> Ridge(alpha=[1.0, 2.0, 3.0]).fit(X, Y).coef_.shape
+        (3, 5)
+        """
         self._refuse(solver=("auto", "cholesky", "svd"), positive=(False,))
         X, y, options, total = self._read(X, y, sample_weight)
         lam = _read_alphas("alpha", self.alpha) / total
@@ -171,7 +179,11 @@ class RidgeCV(_Linear):
         self.alpha_per_target = alpha_per_target
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Choose `alpha_` and fit. `groups` go to the splitter in `cv`."""
+        """Choose `alpha_` and fit to `X`, `(n, p)`, and `y`. `groups` go to the splitter in `cv`.
+
+        >>> RidgeCV(alphas=[0.01, 100.0]).fit(X, y).alpha_.item()
+        0.01
+        """
         self._refuse(
             scoring=(None, "neg_mean_squared_error"),
             gcv_mode=(None, "auto", "svd", "eigen"),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.test_util import check_grads
 from problems import population_rows, problem, reml_constants
 
 import jaxridge as ridge
@@ -206,3 +207,13 @@ def test_matrices_of_a_very_tall_design():
 
     jax.tree.map(np.testing.assert_allclose, *pair(arrays))
     assert_same_derivatives(pair, arrays, random_direction(arrays))
+
+
+@pytest.mark.parametrize("draws", [1, 30], ids=["through the rows", "through a Cholesky factor"])
+def test_posterior_draws_are_smooth_for_a_fixed_key(draws):
+    X, y, _ = problem("tall-dead")
+
+    def sample(X, lam):
+        return ridge.posterior(X, y, lam, noise_var=0.5).sample(jax.random.key(0), draws)
+
+    check_grads(jax.jit(sample), (jnp.asarray(X), jnp.asarray(0.2)), 2, ["rev"], 1e-5, 1e-5, 1e-5)

@@ -60,8 +60,10 @@ def test_one_lam(case):
     test = ridge.models.Linear(np.zeros(P, X.dtype), mean_x=middle).moments()
     errors = ridge.errors(X, y, lam, noise_var=1, test=test, **case.options)
     case.check(errors.variance, (G**2).sum() + share @ share)
-    H = Xc @ G + share
-    case.check(errors.train, case.mean_square(fitted) + share @ ((np.eye(N) - H) ** 2).sum(1))
+    # The expected weighted sum of squares of (I − H) ε, for H = Xc G + 1 shareᵀ.
+    left, right = np.c_[Xc, np.ones(N)], np.r_[G, share[None]]
+    energy = (left.T * share @ left * (right @ right.T)).sum() - 2 * share @ (left * right.T).sum(1)
+    case.check(errors.train, case.mean_square(fitted) + 1 + energy)
 
 
 def test_a_grid(case):

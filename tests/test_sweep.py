@@ -1,10 +1,12 @@
 import dataclasses
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxridge as ridge
 
@@ -151,3 +153,18 @@ def test_labels(whole):
     dataset = whole.to_xarray()
     assert dataset.test.sel(draw=4, p=3).values.tolist() == whole.test[4, 1].tolist()
     np.testing.assert_allclose(dataset.lam, GRID["lams"], rtol=1e-6)
+
+
+def test_blas_gets_its_threads_back_after_overlapping_sweeps():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    model = ridge.models.Linear(np.ones(2), 0.1)
+    given = dict(n=5, ps=[2], lams=np.ones(64), draws=20_000)
+    with threadpool_limits(2):
+        first, second = (ridge.sweep_chunks(jax.random.key(i), model, **given) for i in (0, 1))
+        next(first), next(second)
+        first.close()
+        assert threads() == {1} or os.cpu_count() == 1
+        second.close()
+        assert threads() == {2}

@@ -129,13 +129,14 @@ def test_moments_fit_equals_the_fit_to_their_rows(case, dtype):
     )
 
 
-@cases("wide-dead differences wide-drop")
+@cases("wide-dead differences wide-drop gram")
 def test_distribution_posterior_and_virtual_samples(case, dtype):
     X, y, options = case
     G, R, m, Xc = oracle.parts(X, 0.3, **options)
     law = ridge.estimator_distribution(X, y, 0.3, noise_cov=0.5, **options)
     check(np.float64, law.mean, G @ y)
     check(np.float64, law.row_cov, G @ G.T)
+    check(np.float64, law.std, np.sqrt(0.5 * (G**2).sum(1)))
 
     belief, at = (
         ridge.posterior(X, y, 0.3, noise_var=0.5, **options),

@@ -1,0 +1,37 @@
+"""Branches and loops that keep their meaning under `vmap` and `shard_map`."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """`flag`, or under vmap whether it is set anywhere, so that `lax.cond` stays a branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_in_batch(jnp.any(flag)), False
+
+
+def tied_to(data: Any, tree: Any) -> Any:
+    """`tree`, marked as differing between devices wherever `data` does.
+
+    Inside `shard_map`, a loop's start or a branch's constant must have the type of its results.
+    """
+    leaves = [jnp.zeros_like(x, shape=(), dtype=bool) for x in jax.tree.leaves(data)]
+    flag = reduce(jnp.logical_or, leaves)
+    return jax.tree.map(lambda x: jnp.where(flag, x, x), tree)
+
+
+def fall_back(needed: Array, careful: Callable[[], Any], fast: Callable[[], Any]) -> Any:
+    """Run `careful` if any problem of a batch needs it, and otherwise only `fast`."""
+    branches = (lambda branch=branch: tied_to(needed, branch()) for branch in (careful, fast))
+    return lax.cond(any_in_batch(needed), *branches)

@@ -1,0 +1,90 @@
+"""Solver calls without derivatives, which are safe to batch on every platform."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import cho_solve
+
+from jaxridge._linalg import matmul, pad_to
+
+# A long QR is cut into blocks for the reason that `matmul` cuts long sums.
+_QR_BLOCK_ROWS = 128
+
+
+def _solver(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Cut derivatives off a solver call, and on a CPU run a batch of them one by one.
+
+    jax 0.10 deadlocks when as many batched LAPACK calls run at once as there are cores, which
+    any user's vmap could cause. Later versions loop over the batch anyway.
+    """
+    looped = sequential_vmap(call)
+    return jax.jit(
+        lambda *args: lax.platform_dependent(*lax.stop_gradient(args), cpu=looped, default=call)
+    )
+
+
+def _finite(A: Array) -> Array:
+    """Iterative solvers may spin on NaN; the caller poisons the result by another path."""
+    return jnp.where(jnp.isfinite(A), A, 0)
+
+
+def _divide_upper(U: Array, B: Array) -> Array:
+    return lax.linalg.triangular_solve(U, B, left_side=False, lower=False)
+
+
+def _cholesky(A: Array) -> Array:
+    # A is symmetric, and its transpose is already laid out as LAPACK wants it.
+    return lax.linalg.cholesky(A.T, symmetrize_input=False).T
+
+
+def _cholesky_and_inverse(A: Array) -> tuple[Array, Array]:
+    upper = _cholesky(A)
+    return upper, _divide_upper(upper, jnp.eye(len(A), dtype=A.dtype))
+
+
+eigh = _solver(lambda A: tuple(jnp.linalg.eigh(_finite(A), symmetrize_input=False)))
+svd = _solver(lambda A: tuple(jnp.linalg.svd(_finite(A), full_matrices=False)))
+svd_by_qr_iteration = _solver(
+    lambda A: tuple(
+        lax.linalg.svd(_finite(A), full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
+    )
+)
+_qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
+_qr_triangle = _solver(lambda A: jnp.triu(jnp.linalg.qr(A, mode="raw")[0].T[: min(A.shape)]))
+qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
+divide_upper = _solver(_divide_upper)  # (U, B) -> B U⁻¹
+cholesky = _solver(_cholesky)  # A = UᵀU -> U
+cholesky_solve = _solver(lambda U, B: cho_solve((U.T, True), B))
+cholesky_and_inverse = _solver(_cholesky_and_inverse)  # A = UᵀU -> (U, U⁻¹)
+
+
+def _row_blocks(A: Array) -> Array | None:
+    """A tall A in short blocks, or None."""
+    size = max(_QR_BLOCK_ROWS, 3 * A.shape[1])
+    count = len(A) // size
+    if count < 2:
+        return None
+    size = -(-len(A) // count)
+    return pad_to(A, count * size).reshape(count, size, -1)
+
+
+def qr_triangle(A: Array) -> Array:
+    blocks = _row_blocks(A)
+    return (
+        _qr_triangle(A)
+        if blocks is None
+        else qr_triangle(lax.collapse(jax.vmap(_qr_triangle)(blocks), 0, 2))
+    )
+
+
+def qr(A: Array) -> tuple[Array, Array]:
+    blocks = _row_blocks(A)
+    if blocks is None:
+        return _qr(A)
+    within, triangles = jax.vmap(_qr)(blocks)
+    between, R = qr(lax.collapse(triangles, 0, 2))
+    return lax.collapse(matmul(within, between.reshape(triangles.shape)), 0, 2)[: len(A)], R
