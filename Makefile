@@ -23,7 +23,7 @@ manual: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
 bench: $(VENV)/installed
-	for job in grid embedding selection breadth billion; do $(BENCH) bench/$$job.py || exit; done
+	for job in grid embedding selection breadth overhead billion; do $(BENCH) bench/$$job.py || exit; done
 
 # Installs nothing: it uses the JAX, pytest and optax that a GPU machine already has.
 gpu:

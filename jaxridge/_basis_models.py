@@ -12,7 +12,7 @@ from jaxridge._densities import Uniform, as_pytree_function
 from jaxridge._linalg import weigh
 from jaxridge._moments import Moments
 from jaxridge._results import hidden_field, pytree, set_fields, static_field
-from jaxridge._sampling import with_noise
+from jaxridge._sampling import compiled_sample, with_noise
 
 Function = Callable[[Array], Array]
 
@@ -59,7 +59,7 @@ class _InBasis:
 
     def _draw_rows(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         own_key, noise_key = jax.random.split(key)
-        return *self._rows(self.density.sample(own_key, require_count("n", n))), noise_key
+        return *self._rows(self.density.sample(own_key, n)), noise_key
 
     def _nodes(self, support: Any, density: Any) -> tuple[Array, Array, Array]:
         if support is not None and density is not None:
@@ -100,6 +100,7 @@ class Additive(_InBasis):
     ) -> None:
         set_fields(self, **_read(f, basis, density, noise_var=noise_var))
 
+    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`(X, y, mean)` of shapes `(n, p)`, `(n,)` and `(n,)`.
 
@@ -189,6 +190,7 @@ class Multiplicative(_InBasis):
         """
         return self.factor_var * (mean / self.factor_mean) ** 2
 
+    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """As `Additive.sample`.
 

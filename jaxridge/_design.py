@@ -10,6 +10,7 @@ from jaxridge._autodiff import graft
 from jaxridge._basis import Basis, apply_tikhonov
 from jaxridge._centring import weighted_mean
 from jaxridge._checks import poison
+from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._inverse import Inverse, diagonal_of
 from jaxridge._linalg import epsilon, matmul, weigh
 from jaxridge._problem import Problem
@@ -88,6 +89,25 @@ class Design:
         """Whether the basis is diagonal for every λ, rather than for the one it was made for."""
         return self.basis.gram is None
 
+    @property
+    def _is_long(self) -> bool:
+        """Whether derivatives are cheaper through the rows than through `write` and `read`."""
+        n, p = self.shape
+        return n >= 3 * p and worth_a_gram_matrix(n, p)
+
+    def read(self, y: Array) -> Array:
+        """readᵀy, `(k, q)`."""
+        maps = self.maps()
+        along = matmul(maps.read.T, y)
+        if not self._is_long:
+            return along
+        return graft(along, matmul(maps.right.T, matmul(weigh(self.weights, y).T, self.rows).T))
+
+    def write(self, x: Array) -> Array:
+        """write·x for `(L, k, q)`, accurate enough for derivatives."""
+        maps = self.maps()
+        return apply(self.rows, apply(maps.right, x)) if self._is_long else apply(maps.write, x)
+
     def slimmed(self) -> "Design":
         """Without the n×k part of a primal basis, for a result that seldom needs it."""
         return self if self.problem.dual else replace(self, basis=self.basis._replace(span=None))
@@ -118,7 +138,12 @@ class Design:
             right = graft(basis.right, weigh(None if tikhonov is None else tikhonov**-2, right))
             write = graft(basis.span * basis.alive[None], matmul(self.rows, right))
             penalty = matmul(read.T, escape)
-        data = gram(write) if read is write else matmul(read.T, write)
+        if self._is_long:
+            rows = self.rows
+            data = gram(rows) if weights is None else matmul(rows.T, weigh(weights, rows))
+            data = matmul(right.T, matmul(data, right))
+        else:
+            data = gram(write) if read is write else matmul(read.T, write)
         if self.slack is not None:
             data += matmul(right.T, matmul(self.slack, right))
         data = graft(jnp.diag(basis.alive) if basis.gram is None else basis.gram, data)

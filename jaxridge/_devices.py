@@ -14,6 +14,8 @@ SPLIT, WHOLE = PartitionSpec(_AXIS), PartitionSpec()
 
 # XLA stops at 256-bit vectors unless asked, and its lighter passes compile these loops as well.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+# A loop of tiny steps gains from the full passes, and from never offering work to XLA's threads.
+_TINY_STEP_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
 # For a CPU whose memory cannot be read.
 _ASSUMED_MEMORY = 2**40
 
@@ -58,7 +60,12 @@ def thread_count(mesh: Mesh | None) -> int:
 
 
 def compile_stage(
-    fn: Callable[..., Any], mesh: Mesh | None, static: Any, eager: bool, donate: bool = False
+    fn: Callable[..., Any],
+    mesh: Mesh | None,
+    static: Any,
+    eager: bool,
+    donate: bool = False,
+    tiny_steps: bool = False,
 ) -> Callable[..., Any]:
     """Jit `fn(*own, shared, static)`, with `own` and the result split along their first axis.
 
@@ -77,7 +84,8 @@ def compile_stage(
             *arguments
         )
 
-    options = _CPU_OPTIONS if eager and on_cpu() else None
+    for_cpu = _TINY_STEP_OPTIONS if tiny_steps else _CPU_OPTIONS
+    options = for_cpu if eager and on_cpu() else None
     return jax.jit(call, donate_argnums=(0,) * donate, compiler_options=options)
 
 

@@ -79,8 +79,7 @@ class EstimatorDistribution:
         if not is_traced(level) and not 0 < float(level) < 1:
             raise ValueError(f"level must lie strictly between 0 and 1, not {float(level):g}")
         middle = self.mean if around is None else self._read_coef(around)
-        half = -ndtri((1 - poison(jnp.asarray(level), level > 0)) / 2) * self.std
-        return middle - half, middle + half
+        return _interval(self, middle, level)
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws of the coefficients: `shape + mean.shape`.
@@ -165,6 +164,12 @@ def _std(law: EstimatorDistribution) -> Array:
     if law.target_axes == 0:
         return safe_sqrt(rows * law.col_cov)
     return safe_sqrt(einsum("...p,q->...pq", rows, jnp.diagonal(law.col_cov)))
+
+
+@jax.jit
+def _interval(law: EstimatorDistribution, middle: Array, level: Array) -> tuple[Array, Array]:
+    half = -ndtri((1 - poison(level, level > 0)) / 2) * law.std
+    return middle - half, middle + half
 
 
 @jax.jit(static_argnames="shape")

@@ -12,7 +12,6 @@ from jaxridge._centring import Table, to_table
 from jaxridge._checks import as_array, checked, poison
 from jaxridge._design import Design
 from jaxridge._gram_basis import Projection, primal_projection
-from jaxridge._linalg import matmul
 from jaxridge._problem import Problem
 
 
@@ -27,12 +26,12 @@ class Regression(NamedTuple):
 
     def along(self) -> Array:
         """readᵀy, `(k, q)`."""
-        along = matmul(self.design.maps().read.T, self.y)
+        along = self.design.read(self.y)
         return along if self.projection is None else graft(self.projection.y, along)
 
     def loadings(self) -> Array:
         """readᵀX, `(k, p)`."""
-        loadings = matmul(self.design.maps().read.T, self.design.rows)
+        loadings = self.design.read(self.design.rows)
         return loadings if self.projection is None else graft(self.projection.x, loadings)
 
 

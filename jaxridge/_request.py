@@ -77,9 +77,10 @@ class Grid(NamedTuple):
         diagnose: Callable[[Inputs], None],
     ) -> Iterator[tuple[int, int, Found]]:
         """Eagerly compute the chunk at each start. `diagnose` raises for one with bad values."""
-        quick, careful = (
-            stage(find_cells, self.mesh, self.job._replace(repairs=x), True) for x in (False, True)
+        compiled = partial(
+            stage, find_cells, self.mesh, eager=True, tiny_steps=bool(self.job.plan.stages)
         )
+        quick, careful = (compiled(self.job._replace(repairs=x)) for x in (False, True))
         met_doubt = False
 
         def work(start: int) -> Found:

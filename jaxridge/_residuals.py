@@ -119,10 +119,10 @@ class Residuals(NamedTuple):
 
     def smooth_residuals(self, a: Array) -> Array:
         maps = self.design.maps()
-        x = self.design.inverse(maps, a).solve(matmul(maps.read.T, self.y))
+        inverse, along = self.design.inverse(maps, a), self.design.read(self.y)
         if maps.escape is None:
-            return self.y[None] - apply(maps.write, x)
-        return a * apply(maps.escape, x)
+            return self.y[None] - self.design.write(inverse.solve(graft(self.along, along)))
+        return a * apply(maps.escape, inverse.solve(along))
 
     def sum_of_squares(self, a: Array, rescale: bool = False) -> Array:
         """The weighted residual sum of squares, `(L, 1, q)`."""
