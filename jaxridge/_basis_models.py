@@ -12,7 +12,7 @@ from jaxridge._densities import Uniform, as_pytree_function
 from jaxridge._linalg import weigh
 from jaxridge._moments import Moments
 from jaxridge._results import hidden_field, pytree, set_fields, static_field
-from jaxridge._sampling import compiled_sample, with_noise
+from jaxridge._sampling import with_noise
 
 Function = Callable[[Array], Array]
 
@@ -28,6 +28,14 @@ def _read(f: Function, basis: Function, density: Any, **scalars: Any) -> dict[st
         basis=as_pytree_function("basis", basis),
         density=density,
     )
+
+
+@jax.jit
+def _standardised(values: Array, at_nodes: Array, weights: Array) -> Array:
+    first = at_nodes[jnp.argmax(weights)][None]
+    mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)
+    variance = (weigh(weights, at_nodes - mean) * (at_nodes - mean)).sum(0, keepdims=True)
+    return (values - mean) / jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
 
 class _InBasis:
@@ -49,17 +57,14 @@ class _InBasis:
             raise ValueError(
                 f"basis must map shape (n,) to (n, p), not {nodes.shape} to {at_nodes.shape}"
             )
-        first = at_nodes[jnp.argmax(weights)][None]
-        mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)
-        variance = (weigh(weights, at_nodes - mean) * (at_nodes - mean)).sum(0, keepdims=True)
-        return (self.basis(xi) - mean) / jnp.sqrt(jnp.where(variance > 0, variance, 1))
+        return _standardised(self.basis(xi), at_nodes, weights)
 
     def _rows(self, xi: Array) -> tuple[Array, Array]:
         return self.features(xi), self.f(xi)
 
     def _draw_rows(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         own_key, noise_key = jax.random.split(key)
-        return *self._rows(self.density.sample(own_key, n)), noise_key
+        return *self._rows(self.density.sample(own_key, require_count("n", n))), noise_key
 
     def _nodes(self, support: Any, density: Any) -> tuple[Array, Array, Array]:
         if support is not None and density is not None:
@@ -100,7 +105,6 @@ class Additive(_InBasis):
     ) -> None:
         set_fields(self, **_read(f, basis, density, noise_var=noise_var))
 
-    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`(X, y, mean)` of shapes `(n, p)`, `(n,)` and `(n,)`.
 
@@ -132,6 +136,7 @@ class Powers:
 
     degree: int = static_field()
 
+    @jax.jit
     def __call__(self, xi: Array) -> Array:
         return jnp.cumprod(jnp.broadcast_to(xi[:, None], (len(xi), self.degree)), axis=1)
 
@@ -190,7 +195,6 @@ class Multiplicative(_InBasis):
         """
         return self.factor_var * (mean / self.factor_mean) ** 2
 
-    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """As `Additive.sample`.
 

@@ -28,7 +28,12 @@ def tied_to(data: Any, tree: Any) -> Any:
     """
     leaves = [jnp.zeros_like(x, shape=(), dtype=bool) for x in jax.tree.leaves(data)]
     flag = reduce(jnp.logical_or, leaves)
-    return jax.tree.map(lambda x: jnp.where(flag, x, x), tree)
+    return jax.tree.map(lambda x: lax.select(jnp.broadcast_to(flag, jnp.shape(x)), x, x), tree)
+
+
+def varying_alike(tree: Any) -> Any:
+    """Inside `shard_map`, all that a `custom_linear_solve` reads must be of one such type."""
+    return tied_to(tree, tree)
 
 
 def fall_back(needed: Array, careful: Callable[[], Any], fast: Callable[[], Any]) -> Any:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxridge._autodiff import graft, jvp_of_perturbed
 from jaxridge._checks import poison, values_are_good
 from jaxridge._chunks import map_chunks
+from jaxridge._host import on_cpu
 from jaxridge._nested import as_triangle, by_kernel
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
@@ -102,9 +103,7 @@ def _by_kernel(job: Job, own: Inputs, shared: Inputs) -> tuple[Cells, Array]:
     cells, doubtful = map_draws(one, own, job.batch)
     if not job.repairs:
         return cells, doubtful.astype(lams.dtype)
-    size = (
-        1 if jax.default_backend() == "cpu" else min(job.batch, _DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR)
-    )
+    size = 1 if on_cpu() else min(job.batch, _DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR)
     return _repaired(cells, doubtful, own, redo, size), jnp.zeros(len(doubtful), lams.dtype)
 
 

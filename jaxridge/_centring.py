@@ -15,6 +15,8 @@ from jaxridge._host import aligned, aligned_empty
 from jaxridge._linalg import weigh
 
 _ROWS_FOR_ORIGIN = 15
+# Subtracting an outlier from n rows costs √n roundings, so longer columns move to their mean.
+_ROWS_FOR_ONE_PASS = 32
 
 
 class Table(NamedTuple):
@@ -104,6 +106,8 @@ def centring(table: Table, weights: Array | None, enabled: bool = True) -> tuple
         shift = None if origin is None else centre_at(-origin.sum(0))
         return Rows(values, shift), jnp.zeros((2, *values.shape[1:]), values.dtype)
     anchor = lax.stop_gradient(values[0 if weights is None else jnp.argmax(weights)])
+    if values.dtype == FLOAT32 and len(values) > _ROWS_FOR_ONE_PASS:
+        anchor += lax.stop_gradient(weighted_mean(values - anchor[None], weights))
     offset = weighted_mean(values - anchor[None], weights)
     shift = jnp.stack([anchor, offset])
     return Rows(values, shift), shift if origin is None else origin.at[1].add(anchor + offset)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._host import on_cpu
+
 # Temporaries of about this many numbers stay in cache on a CPU and still fill a GPU.
-_NUMBERS_AT_ONCE = {"cpu": 2**21}
+_NUMBERS_ON_A_CPU = 2**21
 _NUMBERS_ON_AN_ACCELERATOR = 2**27
 
 
@@ -39,5 +41,5 @@ def map_chunks(fn: Callable[[Any], Any], xs: Any, most: int) -> Any:
 
 def map_penalties(fn: Callable[[Array], Any], a: Array, numbers_each: int) -> Any:
     """Apply `fn` to a grid of penalties, each of which needs about `numbers_each` temporaries."""
-    budget = _NUMBERS_AT_ONCE.get(jax.default_backend(), _NUMBERS_ON_AN_ACCELERATOR)
+    budget = _NUMBERS_ON_A_CPU if on_cpu() else _NUMBERS_ON_AN_ACCELERATOR
     return map_chunks(fn, a, budget // numbers_each)

@@ -25,6 +25,7 @@ def as_pytree_function(name: str, fn: Any) -> Callable[..., Array]:
     return Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
 
 
+@jax.jit(static_argnums=(2, 3))
 def _panels(low: Any, high: Any, panels: int, dtype: Any) -> tuple[Array, Array]:
     """Composite Gauss–Legendre, which also copes with a kink. The weights sum to one."""
     nodes, weights = np.polynomial.legendre.leggauss(_NODES_PER_PANEL)

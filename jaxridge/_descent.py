@@ -104,7 +104,7 @@ def _with_path(state: Descent, lam: Array, value: Array) -> Descent:
     )
 
 
-def descend(search: Search, closure: list, valley: Valley, low: Array, high: Array) -> Descent:
+def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Array) -> Descent:
     rules = _Rules(search, valley, low, high)
     optimizer = rules.optimizer()
 
@@ -112,11 +112,11 @@ def descend(search: Search, closure: list, valley: Valley, low: Array, high: Arr
         position = ravel_pytree(lam)[0]
         # Unlike `clip`, this keeps the whole slope on a bound.
         inside = jnp.where(position < low, low, jnp.where(position > high, high, position))
-        return rules.scaled(search.objective(inside, closure))
+        return rules.scaled(search.objective(inside, prepared))
 
     def step(state: Descent) -> Descent:
         position = state.position
-        value, slope = search.value_and_slope(position, closure)
+        value, slope = search.value_and_slope(position, prepared)
         slope = rules.inward(position, slope)
         state = _with_path(state, jnp.exp(search.per_problem(jnp.mean, position)), value)
         state = rules.judge(state, value, slope)

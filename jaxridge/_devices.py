@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxridge._host import on_cpu
+
 _AXIS = "draws"
 SPLIT, WHOLE = PartitionSpec(_AXIS), PartitionSpec()
 
@@ -18,10 +20,6 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_le
 _TINY_STEP_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
 # For a CPU whose memory cannot be read.
 _ASSUMED_MEMORY = 2**40
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def choose_mesh(mesh: Mesh | None, eager: bool) -> Mesh | None:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import graft
 from jaxridge._basis import apply_tikhonov, penalty_gram
-from jaxridge._branching import any_in_batch, fall_back
+from jaxridge._branching import any_in_batch, fall_back, varying_alike
 from jaxridge._centring import Rows
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
 from jaxridge._linalg import epsilon, matmul, sqrt_or_none, weigh
@@ -23,7 +23,7 @@ def _refinable(x: Array) -> float:
     return 1e4 if x.dtype == jnp.float32 else 1e10
 
 
-def coefficients(
+def solve(
     problem: Problem,
     stream: Stream,
     a: Array,
@@ -31,12 +31,13 @@ def coefficients(
     careful: Callable[[], Array],
 ) -> Array:
     """`(p, q)` for the problem's `stream`. `careful` takes over if a Gram matrix is too coarse."""
+    problem, stream, a, products = varying_alike((problem, stream, a, products))
     if problem.dual:
-        factor, solve = _dual(problem, stream, a)
+        factor, quick = _dual(problem, stream, a)
     else:
-        factor, solve = _primal(problem, stream, a, products)
+        factor, quick = _primal(problem, stream, a, products)
     unsafe = (factor.condition > _refinable(a)) & ~jnp.isnan(a)
-    return fall_back(unsafe, jax.checkpoint(careful), solve)
+    return fall_back(unsafe, jax.checkpoint(careful), quick)
 
 
 def _refined(factor: Cholesky, x: Array, residual: Callable[[Array], Array]) -> Array:
@@ -72,7 +73,7 @@ def _primal(
         towards_zero = frozen._replace(y=Rows(jnp.zeros_like(frozen.y.values)))
         return _refined(factor, factor.solve(b), lambda x: b + descent(towards_zero, x))
 
-    def solve() -> Array:
+    def quick() -> Array:
         value = _refined(factor, factor.solve(moment), partial(descent, frozen))
         X, weights = stream.x.whole(), stream.weights
 
@@ -82,7 +83,7 @@ def _primal(
         right_side = graft(moment, matmul(X.T, weigh(weights, stream.y.whole())))
         return graft(value, lax.custom_linear_solve(pencil, right_side, solver, symmetric=True))
 
-    return factor, solve
+    return factor, quick
 
 
 def _dual(problem: Problem, stream: Stream, a: Array) -> tuple[Cholesky, Callable[[], Array]]:
@@ -125,7 +126,7 @@ def _dual(problem: Problem, stream: Stream, a: Array) -> tuple[Cholesky, Callabl
         counted = jnp.where((w > 0)[:, None], b / root[:, None], 0)
         return weigh(root, symmetric_solve(counted - weigh(root, matmul(K, uncounted)))) + uncounted
 
-    def solve() -> Array:
+    def quick() -> Array:
         def pencil(x: Array) -> Array:
             # With few targets, derivatives through the rows are cheaper than through K.
             through = (
@@ -139,4 +140,4 @@ def _dual(problem: Problem, stream: Stream, a: Array) -> tuple[Cholesky, Callabl
         coef = matmul(weigh(weights, alpha).T, scaled).T
         return coef if tikhonov is None else coef / tikhonov[:, None]
 
-    return factor, solve
+    return factor, quick

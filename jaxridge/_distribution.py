@@ -38,6 +38,9 @@ class EstimatorDistribution:
     design: Design = hidden_field()
     target_axes: int = static_field(repr=False)
 
+    def checked_inputs(self) -> dict[str, Any]:
+        return {"law": self.mean}
+
     @property
     def row_cov(self) -> Array:
         """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n.

@@ -8,7 +8,7 @@ from jaxridge import _direct
 from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import graft
 from jaxridge._centring import Table
-from jaxridge._checks import checked
+from jaxridge._checks import Shape, checked
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._design import Design
 from jaxridge._factor import Regression, read_regression, regress
@@ -65,18 +65,17 @@ def solve_directly(
     def careful() -> Array:
         return coefficients(regress(problem, y), a.reshape(1, 1, 1))[0]
 
-    return _direct.coefficients(problem, stream, a.reshape(()), products, careful)
+    return _direct.solve(problem, stream, a.reshape(()), products, careful)
 
 
-def is_direct(X: Problem | Design, lam: Array) -> bool:
-    """Whether `solve_directly` is the quickest way."""
-    return lam.size == 1 and worth_a_gram_matrix(*X.shape)
+def suits_direct_solve(shape: Shape, lam: Array) -> bool:
+    return lam.size == 1 and worth_a_gram_matrix(*shape)
 
 
 @checked("per_target")
 def _fit(X: Problem | Design, y: Table, lam: Array, per_target: bool) -> Fit:
     flat, grid = flat_grid(lam, per_target)
-    if isinstance(X, Problem) and is_direct(X, lam):
+    if isinstance(X, Problem) and suits_direct_solve(X.shape, lam):
         stream, centre_x, centre_y = X.stream(y)
         coef = solve_directly(X, y, stream, X.total_weight() * flat)[None]
     else:

@@ -16,8 +16,9 @@ from jaxridge._checks import (
     require_values,
     working_dtype,
 )
-from jaxridge._devices import on_cpu, stage
+from jaxridge._devices import stage
 from jaxridge._grid_results import GridErrors
+from jaxridge._host import on_cpu
 from jaxridge._moments import require_moments
 from jaxridge._request import read_grid, runs_eagerly
 

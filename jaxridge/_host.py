@@ -7,10 +7,15 @@ NumPy asks for huge pages, and JAX adopts a NumPy array whose data starts on a c
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 _ALIGNMENT = 64
 _WORTH_ALIGNING = 2**22
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

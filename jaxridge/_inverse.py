@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import derivative_only, graft
-from jaxridge._branching import tied_to
+from jaxridge._branching import varying_alike
 from jaxridge._linalg import einsum, matmul
 from jaxridge._products import apply
 
@@ -27,14 +27,15 @@ class Inverse(NamedTuple):
     def solve(self, B: Array, transposed: bool = False) -> Array:
         """R B, or Rᵀ B, as `(L, k, c)` for B of shape `(k, c)` or `(L, k, c)`."""
         spec = "ji,ljc->lic" if transposed else "ij,ljc->lic"
+        B = jnp.broadcast_to(B, (len(self.a), *B.shape[-2:]))
+        (gram, penalty, a, diagonal), B = varying_alike((self, B))
 
         def pencil(x: Array) -> Array:
-            return einsum(spec, self.gram, x) + self.a * einsum(spec, self.penalty, x)
+            return einsum(spec, gram, x) + a * einsum(spec, penalty, x)
 
         def scale(_: object, b: Array) -> Array:
-            return self.diagonal * b
+            return diagonal * b
 
-        B = tied_to(self, jnp.broadcast_to(B, (len(self.a), *B.shape[-2:])))
         return lax.custom_linear_solve(pencil, B, scale, scale)
 
     def dense(self) -> Array:

@@ -12,11 +12,10 @@ from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._design import Design
 from jaxridge._factor import read_regression
-from jaxridge._fit import is_direct
+from jaxridge._fit import suits_direct_solve
 from jaxridge._folds import Folds, pooled_error
-from jaxridge._linalg import matmul
 from jaxridge._problem import Problem
-from jaxridge._refits import held_out_residuals
+from jaxridge._refits import Refit, over_refits
 from jaxridge._splits import FoldPlan, read_folds
 
 NO_WEIGHT = "some split in folds has no weight to train on, or no split has weight to test on"
@@ -99,14 +98,8 @@ def _unfactored(X: Problem | Design) -> tuple[Problem, Array]:
 @checked("per_target", undefined=NO_WEIGHT)
 def _kfold(X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan) -> Array:
     (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
-    if is_direct(X, lam):
-        sums, weights = held_out_residuals(
-            problem,
-            y.as_matrix(),
-            plan,
-            total * flat,
-            lambda residuals, weights: (matmul(weights, residuals**2), weights.sum()),
-        )
+    if suits_direct_solve(X.shape, lam):
+        sums, weights = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.squared_error)
         score = sums.sum(0) / weights.sum()
     else:
         score = pooled_error(Folds(problem, y, plan).map, total * flat)
@@ -118,10 +111,10 @@ def _kfold_predict(
     X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan
 ) -> Array:
     (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
-    if is_direct(X, lam):
-        columns = y.as_matrix()
-        residuals = held_out_residuals(problem, columns, plan, total * flat, lambda x, _: x)
-        held_out = (columns.absolute()[plan.test] - residuals)[:, :, None]
+    if suits_direct_solve(X.shape, lam):
+        held_out = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.predict)[
+            :, :, None
+        ]
     else:
         folds = Folds(problem, y, replace(plan, groups_are_tests=False))
         held_out = folds.map(lambda split: split.predict(total * flat))

@@ -16,14 +16,7 @@ from jaxridge._arguments import (
     read_weights,
     require_targets,
 )
-from jaxridge._centring import (
-    Table,
-    centre_at,
-    centring,
-    gap,
-    to_table,
-    weighted_mean,
-)
+from jaxridge._centring import Table, centre_at, centring, gap, to_table, weighted_mean
 from jaxridge._checks import (
     Shape,
     as_array,
@@ -37,12 +30,7 @@ from jaxridge._checks import (
     working_dtype,
 )
 from jaxridge._fitted import Fit
-from jaxridge._moments_fit import (
-    ResidualMoments,
-    fit_moments,
-    residual_cov_of,
-    residual_moments_of,
-)
+from jaxridge._moments_fit import ResidualMoments, fit_moments, residual_cov_of, residual_moments_of
 from jaxridge._pooling import keeps_rows, merge_pair, pool
 from jaxridge._results import pytree
 from jaxridge._root import Root, reduce_rows, root_of_covariance

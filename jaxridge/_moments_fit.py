@@ -6,17 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxridge._arguments import (
-    flat_grid,
-)
+from jaxridge._arguments import flat_grid
 from jaxridge._autodiff import derivative_only
-from jaxridge._centring import (
-    Table,
-    gap,
-)
-from jaxridge._checks import (
-    checked,
-)
+from jaxridge._centring import Table, gap
+from jaxridge._checks import checked
 from jaxridge._design import Design
 from jaxridge._factor import regress
 from jaxridge._fitted import Fit, make_fit

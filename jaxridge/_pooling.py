@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxridge._centring import (
-    pooled_centre,
-)
+from jaxridge._centring import pooled_centre
 from jaxridge._linalg import weigh
 from jaxridge._root import Root
 

@@ -8,9 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxridge._centring import Table, centred, centring
-from jaxridge._checks import (
-    Shape,
-)
+from jaxridge._checks import Shape
 from jaxridge._linalg import weigh
 from jaxridge._results import pytree, static_field
 from jaxridge._stream import Stream

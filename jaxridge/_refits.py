@@ -1,5 +1,6 @@
 """Cross-validation at a single λ: one Cholesky factor for each split."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -53,8 +54,26 @@ class _Groups(NamedTuple):
         return Stream(x, y, stream.weights), CrossProducts(*map(jnp.add, (xx, xy, yy), between))
 
 
-def held_out_residuals(problem: Problem, y: Table, plan: FoldPlan, a: Array, reduce: Any) -> Any:
-    """Stack `reduce(residuals, weights)` of each split's test rows, for columns `y`."""
+class Refit(NamedTuple):
+    """One split's test rows, as distances from the `centre` that its predictions start at."""
+
+    predicted: Array
+    wanted: Array
+    centre: Array
+    weights: Any
+
+    def squared_error(self) -> tuple[Array, Array]:
+        """The weighted sum `(q,)`, and the sum of the weights."""
+        return matmul(self.weights, (self.wanted - self.predicted) ** 2), self.weights.sum()
+
+    def predict(self) -> Array:
+        return self.predicted + self.centre[None]
+
+
+def over_refits(
+    problem: Problem, y: Table, plan: FoldPlan, a: Array, fn: Callable[[Refit], Any]
+) -> Any:
+    """Stack `fn` over the splits, for columns `y`."""
     if plan.groups is not None:
         groups = _Groups.of(problem, y, plan.groups)
         labels = jnp.arange(len(plan.groups), dtype=jnp.int32)[:, None]
@@ -73,11 +92,13 @@ def held_out_residuals(problem: Problem, y: Table, plan: FoldPlan, a: Array, red
         penalty = a * jnp.where(train.total_weight() > 0, 1, jnp.nan).astype(a.dtype)
         coef = solve_directly(train, targets, stream, penalty, products)
         test, wanted = problem.take(y, split[1])
-        if problem.intercept == "drop":
-            x, wanted_rows = test.X.absolute(), wanted.absolute()
-        else:
+        if problem.intercept == "fit":
+            assert stream.y.shift is not None
             x = stream.x._replace(values=test.X.values).whole()
-            wanted_rows = stream.y._replace(values=wanted.values).whole()
-        return reduce(wanted_rows - matmul(x, coef), test.weights)
+            goal = stream.y._replace(values=wanted.values).whole()
+            centre = Table(stream.y.shift.sum(0, keepdims=True), y.origin).absolute()[0]
+        else:
+            x, goal, centre = test.X.absolute(), wanted.absolute(), jnp.zeros_like(coef[0])
+        return fn(Refit(matmul(x, coef), goal, centre, test.weights))
 
     return lax.map(jax.checkpoint(one, prevent_cse=False), (plan.train, plan.test))

@@ -12,17 +12,11 @@ from jax.sharding import Mesh
 
 from jaxridge._arguments import read_intercept, read_ps, read_tikhonov
 from jaxridge._cells import Found, Inputs, Job, find_cells
-from jaxridge._checks import (
-    FLOAT32,
-    Shape,
-    cast,
-    is_traced,
-    require_axes,
-    require_values,
-)
-from jaxridge._devices import collect, on_cpu, require_room, stage
+from jaxridge._checks import FLOAT32, Shape, cast, is_traced, require_axes, require_values
+from jaxridge._devices import collect, require_room, stage
 from jaxridge._errors import Errors, assemble
 from jaxridge._grid_results import GridErrors
+from jaxridge._host import on_cpu
 from jaxridge._plan import make_plan
 from jaxridge._running import join_chunks, run_chunks
 from jaxridge._schedule import Schedule, make_schedule, working_numbers

@@ -13,11 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge._blas import one_thread
-from jaxridge._devices import on_cpu
-from jaxridge._host import aligned_empty
-from jaxridge._schedule import (
-    Schedule,
-)
+from jaxridge._host import aligned_empty, on_cpu
+from jaxridge._schedule import Schedule
 
 T = TypeVar("T")
 

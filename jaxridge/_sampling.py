@@ -1,37 +1,21 @@
 """Differentiable Gaussian draws."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._branching import fall_back
-from jaxridge._checks import Shape, require_count
+from jaxridge._checks import Shape
 from jaxridge._cholesky import cholesky
 from jaxridge._linalg import epsilon
-
-T = TypeVar("T")
 
 
 def as_shape(shape: int | Shape) -> Shape:
     return (shape,) if isinstance(shape, int) else tuple(shape)
 
 
-def compiled_sample(method: Callable[[Any, Array, int], T]) -> Callable[..., T]:
-    """Jit a model's `sample(key, n)`."""
-    compiled = jax.jit(method, static_argnums=2)
-
-    @wraps(method)
-    def sample(self: Any, key: Array, n: int) -> T:
-        return compiled(self, key, require_count("n", n))
-
-    return sample
-
-
+@jax.jit
 def with_noise(key: Array, X: Array, mean: Array, noise_var: Array) -> tuple[Array, Array, Array]:
     """A model's `(X, y, mean)`."""
     scale = jnp.broadcast_to(safe_sqrt(noise_var.astype(mean.dtype)), mean.shape)

@@ -35,9 +35,9 @@ class Search(NamedTuple):
     def per_problem(self, reduce: Any, x: Array) -> Array:
         return x if self.separate else reduce(x, axis=-1, keepdims=True)
 
-    def value_and_slope(self, position: Array, closure: list) -> tuple[Array, Array]:
+    def value_and_slope(self, position: Array, prepared: list) -> tuple[Array, Array]:
         def loss(position: Array) -> Array:
-            return self.objective(position, closure)
+            return self.objective(position, prepared)
 
         if self.forward:
             return jax.jvp(loss, (position,), (jnp.ones_like(position),))
@@ -63,7 +63,7 @@ def points_between(low: Array, high: Array) -> int:
 
 
 def scan(
-    search: Search, closure: list, start: Array, low: Array, high: Array
+    search: Search, prepared: list, start: Array, low: Array, high: Array
 ) -> tuple[Valley, Array, Array]:
     shape = start - search.per_problem(jnp.mean, start)
     if search.points is not None:
@@ -84,7 +84,7 @@ def scan(
     # With many separate problems, one point of the scan is a large job already.
     at_once = max(1, _SCANNED_AT_ONCE // levels.shape[1])
     losses = map_chunks(
-        jax.vmap(lambda level: search.objective(at(level), closure)), levels, at_once
+        jax.vmap(lambda level: search.objective(at(level), prepared)), levels, at_once
     )
     usable = jnp.where(jnp.isfinite(losses), losses, jnp.inf)
 

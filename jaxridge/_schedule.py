@@ -7,7 +7,8 @@ from jax.sharding import Mesh
 
 from jaxridge._checks import require_count
 from jaxridge._chunks import even_size
-from jaxridge._devices import device_memory, on_cpu, thread_count
+from jaxridge._devices import device_memory, thread_count
+from jaxridge._host import on_cpu
 from jaxridge._plan import Plan
 
 # On a CPU: a batch stays in cache, and a chunk is short enough for Ctrl-C and small enough that

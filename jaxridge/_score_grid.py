@@ -14,7 +14,7 @@ from jaxridge._scores import NOTHING_LEFT, Score, gcv_score, loo_score
 from jaxridge._sizes import for_each_size
 
 # Past this many multiply-adds, narrower copies of the design save more than they take to compile.
-_WORK_FOR_SEVERAL_WIDTHS = 1e9
+_WORK_FOR_SEVERAL_WIDTHS = 5e9
 
 
 def loo_grid(

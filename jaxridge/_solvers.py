@@ -74,11 +74,9 @@ def _row_blocks(A: Array) -> Array | None:
 
 def qr_triangle(A: Array) -> Array:
     blocks = _row_blocks(A)
-    return (
-        _qr_triangle(A)
-        if blocks is None
-        else qr_triangle(lax.collapse(jax.vmap(_qr_triangle)(blocks), 0, 2))
-    )
+    if blocks is None:
+        return _qr_triangle(A)
+    return qr_triangle(lax.collapse(jax.vmap(_qr_triangle)(blocks), 0, 2))
 
 
 def qr(A: Array) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxridge._branching import tied_to
 from jaxridge._centring import Rows
 from jaxridge._chunks import even_size
+from jaxridge._host import on_cpu
 from jaxridge._linalg import matmul, pad_to, sqrt_or_none, weigh
 from jaxridge._products import mirrored, outer, panel_spans, upper_tiles
 
@@ -45,15 +46,15 @@ class Stream(NamedTuple):
 
     def cross_products(self) -> CrossProducts:
         spans, q = panel_spans(*self.x.values.shape[::-1]), self.y.values.shape[1]
-        transposes = len(spans) > 1 or q > spans[-1].stop
+        transposes = on_cpu() and (len(spans) > 1 or q > spans[-1].stop)
 
         def products(block: Stream) -> Any:
             panels = [block._replace(x=block.x.columns(span)).whole()[0].T for span in spans]
             if transposes:
                 # XLA multiplies A Bᵀ far faster than AᵀB, yet would fold the transposes back in.
                 panels = lax.optimization_barrier(panels)
-            # A product with a single column would be fused with the transpose, and run slowly.
             y = block.whole()[1]
+            # A product with a single column would be fused with the transpose, and run slowly.
             wide = pad_to(y, 0, 2) if q == 1 and transposes else y
             return upper_tiles(panels), [matmul(x, wide) for x in panels], (y**2).sum(0)
 
@@ -78,7 +79,7 @@ class Stream(NamedTuple):
         """Over blocks of rows."""
         (n, p), q = self.x.values.shape, self.y.values.shape[1]
         most = max(_BLOCK_NUMBERS // (p + q), min(_LEAST_ROWS_PER_COLUMN * p, _ENOUGH_ROWS))
-        size = even_size(n, most if jax.default_backend() == "cpu" else n)
+        size = even_size(n, most if on_cpu() else n)
         if size == n:
             return summand(self)
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._checks import cast, is_traced
+from jaxridge._host import on_cpu
 from jaxridge._results import hidden_field, pytree, summary
 
 # A float32's bits, read as an integer, are a piecewise linear logarithm. A value's bin is the
@@ -160,7 +161,7 @@ def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
             ), None
 
         draws = flat, real.astype(jnp.int32)
-        if jax.default_backend() == "cpu":
+        if on_cpu():
             histogram = lax.scan(count, histogram.ravel(), draws)[0].reshape(histogram.shape)
         else:
             places = firsts[None] + _bin_at((_bits(flat) - _bits(pivot)).astype(jnp.float32))

@@ -63,7 +63,8 @@ def tune(
     It scans λ from 1e-30 to 1e30, or within `bounds`, ignoring losses that are not finite, and
     then runs `optimizer` on log λ from the best point. The optimiser sees the loss divided by its
     curvature there, so a learning rate does not depend on units. Whatever the loss does without
-    λ is done once, and a loss that differs only in its arrays is not compiled again.
+    λ is done once. With the default optimiser, a loss that differs only in its arrays is not
+    compiled again.
 
     `init` may be any pytree of positive values. The scan then tries a common factor, so the
     minimum is local. If `init` is an array and the loss has its shape, each entry is a problem of
@@ -85,7 +86,8 @@ def tune(
             "or one value for each entry of an array init"
         )
     points = None if bounds is None else points_between(low, high)
-    run = _compiled(
+    # A user's optimiser may hold a tracer or changing state, so its search is not kept.
+    run = (_kept_search if optimizer is None else _search)(
         program, shape, separate, points, optimizer, require_count("max_steps", max_steps)
     )
     result = run(closure, init, low, high)
@@ -94,8 +96,7 @@ def tune(
     return result
 
 
-@lru_cache(maxsize=_SEARCHES_KEPT)
-def _compiled(
+def _search(
     loss: Loss,
     shape: jax.ShapeDtypeStruct,
     separate: bool,
@@ -112,7 +113,7 @@ def _compiled(
 
         def objective(position: Array, prepared: list) -> Array:
             value = finish(*prepared, *jax.tree.leaves(unravel(jnp.exp(position))))
-            return value.reshape(-1).astype(position.dtype)
+            return jnp.ravel(value).astype(position.dtype)
 
         forward = separate and loss.has_forward_mode()
         search = Search(
@@ -128,6 +129,9 @@ def _compiled(
         return Tuned(unravel(lam), value, *flags, steps.astype(jnp.int32), history)
 
     return run
+
+
+_kept_search = lru_cache(maxsize=_SEARCHES_KEPT)(_search)
 
 
 def _read_init(init: Any) -> Any:
@@ -176,9 +180,9 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
     """The search, with the derivatives that the implicit function theorem gives its result."""
 
     @jax.custom_jvp
-    def solve(closure: list, start: Array, low: Array, high: Array) -> tuple[Array, Array, tuple]:
-        valley, scan_lam, scan_loss = scan(search, closure, start, low, high)
-        end = descend(search, closure, valley, low, high)
+    def solve(prepared: list, start: Array, low: Array, high: Array) -> tuple[Array, Array, tuple]:
+        valley, scan_lam, scan_loss = scan(search, prepared, start, low, high)
+        end = descend(search, prepared, valley, low, high)
         found = jnp.isfinite(end.loss)
         at_bound = found & search.per_problem(jnp.any, (end.best <= low) | (end.best >= high))
         flags = (x.astype(low.dtype) for x in (end.converged, at_bound, end.step))
@@ -187,21 +191,21 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
 
     @partial(solve.defjvp, symbolic_zeros=True)
     def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        closure, _, low, high = primals
+        prepared, _, low, high = primals
         position, _, report = result = solve(*primals)
         pinned = (position <= low) | (position >= high)
 
         def held(
-            closure: list, _: Array, new_low: Array, new_high: Array
+            prepared: list, _: Array, new_low: Array, new_high: Array
         ) -> tuple[Array, Array, Array]:
             """Position, loss and slope if only what sits on a bound moves with the inputs."""
             at = jnp.where(
                 position <= low, new_low, jnp.where(position >= high, new_high, position)
             )
-            return at, *search.value_and_slope(at, closure)
+            return at, *search.value_and_slope(at, prepared)
 
         def slope(position: Array) -> Array:
-            return search.value_and_slope(position, closure)[1]
+            return search.value_and_slope(position, prepared)[1]
 
         carried, change, pushed = jvp_of_perturbed(held, primals, tangents)[1]
         pushed = jnp.where(pinned, 0, pushed)

@@ -31,7 +31,7 @@ from jaxridge._moments import Moments
 from jaxridge._products import gram
 from jaxridge._results import hidden_field, pytree, set_fields
 from jaxridge._root import Root, is_covariance
-from jaxridge._sampling import compiled_sample, covariance_root, with_noise
+from jaxridge._sampling import covariance_root, with_noise
 
 __all__ = [
     "Additive",
@@ -64,6 +64,16 @@ def _root_of(cov_x: Array) -> Array:
     return poison(covariance_root(cov_x), is_covariance(cov_x))
 
 
+@jax.jit(static_argnames="n")
+def _sample_linear(
+    key: Array, coef: Array, noise_var: Array, mean_x: Array, root: Array, n: int
+) -> tuple[Array, Array, Array]:
+    own_key, noise_key = jax.random.split(key)
+    z = jax.random.normal(own_key, (n, len(coef)), coef.dtype)
+    X = mean_x[None] + (z * root[None] if root.ndim == 1 else matmul(z, root))
+    return with_noise(noise_key, X, matmul(X, coef), noise_var)
+
+
 @pytree
 class Linear:
     """Example A: y = coefᵀx + ε with x ~ N(`mean_x`, `cov_x`).
@@ -91,7 +101,6 @@ class Linear:
         root = _root_of(cov_x=cov if cov.ndim else jnp.broadcast_to(cov, (p,)))
         set_fields(self, **values, mean_x=jnp.broadcast_to(mean, (p,)), root=root)
 
-    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
 
@@ -99,12 +108,8 @@ class Linear:
         >>> model.sample(key, 30)[0].shape
         (30, 5)
         """
-        own_key, noise_key = jax.random.split(key)
-        z = jax.random.normal(own_key, (n, len(self.coef)), self.coef.dtype)
-        X = self.mean_x[None] + (
-            z * self.root[None] if self.root.ndim == 1 else matmul(z, self.root)
-        )
-        return with_noise(noise_key, X, matmul(X, self.coef), self.noise_var)
+        fields = self.coef, self.noise_var, self.mean_x, self.root
+        return _sample_linear(key, *fields, require_count("n", n))
 
     @jax.jit
     def moments(self) -> Moments:
@@ -157,7 +162,6 @@ class RandomFeatures:
     def _unit_directions(self) -> Array:
         return self.directions / jnp.sqrt((self.directions**2).sum(0, keepdims=True))
 
-    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
 
@@ -166,7 +170,7 @@ class RandomFeatures:
         (30, 50)
         """
         own_key, noise_key = jax.random.split(key)
-        u = jax.random.normal(own_key, (n, len(self.coef)), self.coef.dtype)
+        u = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
         X = jax.nn.relu(matmul(u, self._unit_directions()))
         return with_noise(noise_key, X, matmul(u, self.coef), self.noise_var)
 
@@ -218,7 +222,6 @@ class Table:
         )
         set_fields(self, **values)
 
-    @compiled_sample
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
 
@@ -227,7 +230,7 @@ class Table:
         (30, 5)
         """
         own_key, noise_key = jax.random.split(key)
-        rows = jax.random.randint(own_key, (n,), 0, len(self.X), jnp.int32)
+        rows = jax.random.randint(own_key, (require_count("n", n),), 0, len(self.X), jnp.int32)
         return with_noise(noise_key, self.X[rows], self.y[rows], self.noise_var)
 
     def moments(self) -> Moments:

@@ -103,3 +103,23 @@ def test_many_targets(x64):
     np.testing.assert_allclose(path.coef, coef, atol=1e-12)
     np.testing.assert_allclose(path.predict(X[:3]), Xc[:3] @ coef + Y.mean(0), atol=1e-12)
     np.testing.assert_allclose(ridge.fit(X, Y, LAMS[0]).coef, coef[0], atol=1e-12)
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(600, "float32")], ids=["plain", "weighted"])
+def test_an_outlier_costs_no_more_in_the_first_row(weights):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(600, 60)).astype("float32")
+    y = (X @ rng.normal(size=60) + rng.normal(size=600)).astype("float32")
+    X[0] *= 1e5
+    Xc = X - X.mean(0, dtype=float)
+    expected = np.linalg.solve(Xc.T @ Xc + 60 * np.eye(60), Xc.T @ y)
+    coef = ridge.fit(X, y, 0.1, weights=weights).coef
+    assert np.linalg.norm(np.asarray(coef) - expected) < 5e-4 * np.linalg.norm(expected)
+
+
+def test_a_held_out_prediction_ignores_its_own_target():
+    case = Case("independent", np.float32)
+    placeholder, given = case.y.copy(), dict(lam=LAMS[0], folds=np.arange(N) * 5 // N)
+    placeholder[:3] = 1e9
+    expected = ridge.kfold_predict(case.X, case.y, **given)[:3]
+    np.testing.assert_array_equal(ridge.kfold_predict(case.X, placeholder, **given)[:3], expected)

@@ -159,3 +159,26 @@ def test_many_batched_factorisations_at_once_do_not_hang():
     X = np.random.default_rng(0).normal(size=(4, 64, 80, 40)).astype("float32")
     dofs = jax.jit(lambda X: [jax.vmap(lambda X: ridge.dof(X, 0.0))(x) for x in X])(X)
     np.testing.assert_allclose(dofs, 40, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(200, 50), (30, 60)], ids=["tall", "wide"])
+@pytest.mark.parametrize("split", ["X", "y", "lam", "weights"])
+def test_any_one_argument_may_differ_between_devices(split, shape):
+    n, p = shape
+    given = dict(X=jnp.ones(shape), y=jnp.ones(n), lam=jnp.ones(()), weights=jnp.ones(n))
+    population = ridge.models.Linear(jnp.ones(p)).moments()
+
+    def everything(X, y, lam, weights):
+        results = [f(X, y, lam, weights=weights) for f in (ridge.fit, ridge.kfold, ridge.loo)]
+        results.append(ridge.dof(X, lam, weights=weights))
+        results.append(ridge.errors(X, y, lam, noise_var=1, test=population, weights=weights))
+        return sum(x.sum() for x in jax.tree.leaves(results))
+
+    def local(values):
+        value, slope = jax.value_and_grad(lambda x: everything(**{**given, split: x}))(values[0])
+        return (value + slope.sum())[None]
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("devices",))
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=jax.P("devices"), out_specs=jax.P("devices"))
+    # Mismatched types raise only when the program is lowered.
+    assert jax.jit(mapped).lower(given[split][None]).out_info.shape == (1,)
