@@ -21,13 +21,13 @@ def race(calls, rounds=5, budget=4.0):
     """Each call's first time, and its best warm time over rounds in which they take turns.
 
     A short call is repeated within its turn. A slow one gets fewer turns, and one that takes
-    over ten seconds, which no warming up can matter to, is timed only once.
+    over 25 seconds, which is longer than anything here compiles for, is timed only once.
     """
     first = {name: seconds(call) for name, call in calls.items()}
     best = dict(first)
     for turn in range(rounds):
         for name, call in calls.items():
-            if best[name] > 10 or (turn and turn * best[name] > budget):
+            if best[name] > 25 or (turn and turn * best[name] > budget):
                 continue
             time.sleep(0.15)  # lets the last call's BLAS threads stop spinning
             began, repeats = time.perf_counter(), 0

@@ -28,7 +28,10 @@ def tied_to(data: Any, tree: Any) -> Any:
     """
     leaves = [jnp.zeros_like(x, shape=(), dtype=bool) for x in jax.tree.leaves(data)]
     flag = reduce(jnp.logical_or, leaves)
-    return jax.tree.map(lambda x: lax.select(jnp.broadcast_to(flag, jnp.shape(x)), x, x), tree)
+    # A leaf that appears twice stays one array.
+    distinct = {id(x): x for x in jax.tree.leaves(tree)}
+    tied = {i: lax.select(jnp.broadcast_to(flag, jnp.shape(x)), x, x) for i, x in distinct.items()}
+    return jax.tree.map(lambda x: tied[id(x)], tree)
 
 
 def varying_alike(tree: Any) -> Any:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import graft
 from jaxridge._basis import apply_tikhonov, penalty_gram
-from jaxridge._branching import any_in_batch, fall_back, varying_alike
+from jaxridge._branching import any_in_batch, fall_back
 from jaxridge._centring import Rows
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
 from jaxridge._linalg import epsilon, matmul, sqrt_or_none, weigh
@@ -31,7 +31,6 @@ def solve(
     careful: Callable[[], Array],
 ) -> Array:
     """`(p, q)` for the problem's `stream`. `careful` takes over if a Gram matrix is too coarse."""
-    problem, stream, a, products = varying_alike((problem, stream, a, products))
     if problem.dual:
         factor, quick = _dual(problem, stream, a)
     else:

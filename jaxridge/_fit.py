@@ -1,5 +1,6 @@
 """The ridge estimator."""
 
+from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -7,7 +8,8 @@ from jax import Array
 from jaxridge import _direct
 from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import graft
-from jaxridge._centring import Table
+from jaxridge._branching import varying_alike
+from jaxridge._centring import Rows, Table
 from jaxridge._checks import Shape, checked
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._design import Design
@@ -61,6 +63,11 @@ def solve_directly(
     problem: Problem, y: Table, stream: Stream, a: Array, products: CrossProducts | None = None
 ) -> Array:
     """`(p, q)` for one penalty, given the problem's `stream` and any known `products` of it."""
+    if problem.dual:
+        # Both branches then read one array, and a gradient gets one array back from them.
+        rows = stream.x.whole()
+        problem, stream = replace(problem, X=Table(rows)), stream._replace(x=Rows(rows))
+    problem, y, stream, a, products = varying_alike((problem, y, stream, a, products))
 
     def careful() -> Array:
         return coefficients(regress(problem, y), a.reshape(1, 1, 1))[0]
