@@ -107,6 +107,9 @@ def posterior_sample(data):
         noise = np.linalg.cholesky(R) @ rng.normal(size=(len(R), 20 * mean.shape[1]))
         return mean + noise.reshape(len(R), 20, -1).swapaxes(0, 1)
 
+    # Random draws cannot agree one by one, so enough of ours are held to the exact variances.
+    draws = np.asarray(belief.sample(jax.random.key(1), max(20, 100_000 // mean.size)))
+    require_agreement(((draws - mean) ** 2 / np.diag(R)[:, None]).mean(), 1, 0.03, "draws")
     return lambda belief, key: belief.sample(key, 20), (belief, jax.random.key(0)), theirs
 
 
@@ -173,9 +176,7 @@ def compare(job, ours, theirs):
         ours, theirs = ridge.dof(ours, LAM), (s**2 / (s**2 + ours.shape[0] * LAM)).sum()
     ours = getattr(ours, FIELDS[type(ours)]) if type(ours) in FIELDS else ours
     ours, theirs = (jax.tree.leaves(x)[0] for x in (ours, theirs))
-    if "draws" in job:
-        require_agreement(ours.var(0).mean(), theirs.var(0).mean(), 0.6, job)
-    else:
+    if "draws" not in job:
         require_agreement(ours, theirs, 1e-6, job)
 
 

@@ -39,7 +39,8 @@ def race(calls, rounds=5, budget=4.0):
 def require_agreement(ours, theirs, tolerance, what):
     """Relative to each value, or for values near zero to a thousandth of the median."""
     ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
-    error = np.max(np.abs(ours - theirs) / (np.abs(theirs) + 1e-3 * np.median(np.abs(theirs))))
+    typical = np.median(np.abs(theirs)) or np.mean(np.abs(theirs))
+    error = np.max(np.abs(ours - theirs) / (np.abs(theirs) + 1e-3 * typical))
     if not error <= tolerance:
         raise SystemExit(f"{what}: the answers differ by {error:.1e}")
     return error

@@ -16,8 +16,8 @@ SPLIT, WHOLE = PartitionSpec(_AXIS), PartitionSpec()
 
 # XLA stops at 256-bit vectors unless asked, and its lighter passes compile these loops as well.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-# A loop of tiny steps gains from the full passes, and from never offering work to XLA's threads.
-_TINY_STEP_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
+# A loop of tiny steps gains from never offering work to XLA's threads.
+_TINY_STEP_OPTIONS = _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": False}
 # For a CPU whose memory cannot be read.
 _ASSUMED_MEMORY = 2**40
 
