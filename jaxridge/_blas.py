@@ -13,7 +13,8 @@ from threadpoolctl import ThreadpoolController
 # LAPACK starts no threads for smaller matrices, and gains from them on larger ones.
 _SIZES_WORTH_HOLDING = range(64, 768)
 
-_lock, _limit, _holders = threading.Lock(), ExitStack(), 0
+# Re-entrant, since the garbage collector may close an abandoned sweep at any point.
+_lock, _limit, _holders = threading.RLock(), ExitStack(), 0
 
 
 @cache
