@@ -112,9 +112,8 @@ def _kfold_predict(
 ) -> Array:
     (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
     if suits_direct_solve(X.shape, lam):
-        held_out = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.predict)[
-            :, :, None
-        ]
+        held_out = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.predict)
+        held_out = held_out[:, :, None]
     else:
         folds = Folds(problem, y, replace(plan, groups_are_tests=False))
         held_out = folds.map(lambda split: split.predict(total * flat))

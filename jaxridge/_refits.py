@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import graft
 from jaxridge._centring import Table, pooled_centre
+from jaxridge._checks import poison
 from jaxridge._fit import solve_directly
 from jaxridge._linalg import matmul, weigh
 from jaxridge._problem import Problem
@@ -89,7 +90,7 @@ def over_refits(
             train, targets = replace(problem, weights=weigh(problem.weights, uses[group_of_row])), y
             stream, products = groups.join(uses, train.stream(y)[0], problem.centres)
         # A split without weight gives NaN.
-        penalty = a * jnp.where(train.total_weight() > 0, 1, jnp.nan).astype(a.dtype)
+        penalty = poison(a, train.total_weight() > 0)
         coef = solve_directly(train, targets, stream, penalty, products)
         test, wanted = problem.take(y, split[1])
         if problem.intercept == "fit":
