@@ -11,8 +11,6 @@ import jaxridge as ridge
 matplotlib.use("agg")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The suite's time is nearly all compilation.
-jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,6 @@ import numpy as np
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
-jax.config.update("jax_disable_most_optimizations", True)
 if len(sys.argv) > 2:
     address = f"127.0.0.1:{sys.argv[3]}"
     jax.distributed.initialize(
