@@ -125,8 +125,7 @@ def _graded_svd(R: Array, norms: Array) -> tuple[Array, Array, Array, Array]:
     def graded() -> tuple[Array, Array, Array, Array]:
         order = jnp.argsort(-column_norms(R))
         Q, sorted_R = _solvers.qr(R[:, order])
-        solver = _solvers.svd if len(R) <= _SMALL else _solvers.svd_by_qr_iteration
-        left, values, right = solver(sorted_R)
+        left, values, right = _solvers.graded_svd(sorted_R)
         return matmul(Q, left), values, right.T[jnp.argsort(order)], jnp.zeros((), R.dtype)
 
     def plain() -> tuple[Array, Array, Array, Array]:
