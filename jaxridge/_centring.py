@@ -3,6 +3,8 @@
 A centre is an array `(2, ...)` of two parts whose sum is never formed before it is subtracted.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge._checks import FLOAT32, FLOAT64, is_traced
+from jaxridge._checks import FLOAT32, FLOAT64, cast, is_traced
 from jaxridge._host import aligned, aligned_empty
 from jaxridge._linalg import weigh
 
@@ -24,14 +26,29 @@ class Table(NamedTuple):
 
     values: Array
     origin: Array | None = None
+    # The table as it came, once rows of weight zero have been overwritten.
+    given: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    def checked_inputs(self) -> dict[str, Any]:
+        return {"": (self.values, self.origin)}
+
+    def with_values(self, values: Array) -> "Table":
+        return Table(values, self.origin, self.unaltered())
+
+    def unaltered(self) -> "Table":
+        """With what the caller put in rows of weight zero, which may be anything.
+
+        Ask a function's own argument, or `problem.X` of one. Its origin may differ from this one.
+        """
+        return self if self.given is None else self.given
+
     def as_matrix(self) -> "Table":
         """One column for a single target."""
-        return Table(*(None if x is None else x.reshape(len(x), -1) for x in self))  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: x.reshape(len(x), -1), self)
 
     def absolute(self) -> Array:
         return self.values if self.origin is None else self.values + self.origin.sum(0)[None]
@@ -59,19 +76,59 @@ def pooled_centre(centres: Array, shares: Array) -> tuple[Array, Array]:
 
 
 def to_table(rows: Any, dtype: np.dtype, shift: bool = True, weights: Any = None) -> Table:
-    """Round to `dtype`, moving wider host data close to zero first."""
+    """Round to `dtype`, moving wider host data close to zero first.
+
+    Rows of weight zero have no say in the origin. For a batch `(draws, n, P)` with weights `(n,)`
+    or `(draws, n)`, call `to_table(X.swapaxes(0, 1), dtype, shift, weights.T)` and swap back.
+    """
     if rows.dtype == dtype:
         return Table(aligned(rows))
-    if not (shift and dtype == FLOAT32 and isinstance(rows, np.ndarray) and rows.itemsize >= 4):
-        return Table(rows.astype(dtype))
-    known = weights is not None and not is_traced(weights) and np.any(weights)
-    counted = np.flatnonzero(weights) if known else np.arange(len(rows))
-    few = rows[counted[:: -(-len(counted) // _ROWS_FOR_ORIGIN)]].astype(FLOAT64)
-    median = np.sort(few, axis=0)[len(few) // 2]
-    median = np.where(np.isfinite(median), median, 0)
-    high = median.astype(dtype)
-    origin: Any = np.array([high, median - high], dtype)
-    values: Any = np.subtract(rows, median, out=aligned_empty(rows.shape, dtype), dtype=FLOAT64)
+    if not (shift and _loses_digits(rows, dtype)):
+        return Table(cast("rows", rows, dtype))
+    return _table_about(rows, dtype, partial(_median_of_few, weights=weights), is_traced(weights))
+
+
+def to_table_near(rows: Any, dtype: np.dtype, centre: Array) -> Table:
+    """`to_table` for new rows, each of which keeps its digits whatever the others hold."""
+    if rows.dtype == dtype or not _loses_digits(rows, dtype):
+        return to_table(rows, dtype, shift=False)
+    if is_traced(centre):
+        return _table_about(rows, dtype, lambda _: lax.stop_gradient(centre.sum(0)), True)
+    return _table_about(rows, dtype, lambda _: np.asarray(centre, FLOAT64).sum(0), False)
+
+
+def _loses_digits(rows: Any, dtype: np.dtype) -> bool:
+    return dtype == FLOAT32 and isinstance(rows, np.ndarray) and rows.itemsize >= 4
+
+
+def _median_of_few(rows: Any, weights: Any) -> Any:
+    xp = jnp if is_traced(weights) else np
+    steps = np.arange(_ROWS_FOR_ORIGIN, dtype=np.int32)
+    if weights is None:
+        few = rows[steps * np.int64(len(rows)) // _ROWS_FOR_ORIGIN]
+    else:
+        counted = (weights if xp is jnp else np.asarray(weights)) != 0
+        counted = counted.reshape(counted.shape + (1,) * (rows.ndim - counted.ndim))
+        seen = counted.astype(np.int32).cumsum(0, dtype=np.int32)
+        ranks = steps.reshape(-1, *[1] * rows.ndim) * seen[-1][None, None] // _ROWS_FOR_ORIGIN
+        few = xp.take_along_axis(rows, (seen[None] > ranks).argmax(1), 0)
+    return xp.sort(few, axis=0)[_ROWS_FOR_ORIGIN // 2]
+
+
+def _table_about(rows: Any, dtype: np.dtype, point_of: Callable[[Any], Any], traced: bool) -> Table:
+    """Round host rows about a point. If that is `traced`, they go to the device in two parts."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if traced:
+            high = rows.astype(dtype)
+            # The barrier keeps XLA from adding the two constants first.
+            high, low = lax.optimization_barrier((high, (rows - high).astype(dtype)))
+            point = jnp.nan_to_num(point_of(high), posinf=0, neginf=0)
+            return Table((high - point[None]) + low, centre_at(point))
+        exact = np.asarray(point_of(rows), FLOAT64)
+        exact = np.where(np.isfinite(exact.astype(dtype)), exact, 0)
+        high = exact.astype(dtype)
+        origin: Any = np.array([high, exact - high], dtype)
+        values: Any = np.subtract(rows, exact, out=aligned_empty(rows.shape, dtype), dtype=FLOAT64)
     return Table(values, origin)
 
 
@@ -101,7 +158,7 @@ def centring(table: Table, weights: Array | None, enabled: bool = True) -> tuple
     One row is subtracted first. That is exact for values that share a large offset, and turns a
     constant column into zeros rather than into rounding that would be fitted as signal.
     """
-    values, origin = table
+    values, origin = table.values, table.origin
     if not enabled:
         shift = None if origin is None else centre_at(-origin.sum(0))
         return Rows(values, shift), jnp.zeros((2, *values.shape[1:]), values.dtype)

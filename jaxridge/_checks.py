@@ -10,6 +10,14 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxridge._absent import (
+    counted_on_host,
+    map_rows,
+    may_have_absent_rows,
+    remember_rows,
+    weights_of,
+    without_absent_rows,
+)
 from jaxridge._blas import threads_for
 
 Shape = tuple[int, ...]
@@ -54,7 +62,8 @@ def working_dtype(*arrays: Any) -> np.dtype:
 
 def cast(name: str, value: Any, dtype: np.dtype) -> Any:
     array = as_array(name, value)
-    return array if array.dtype == dtype else array.astype(dtype)
+    with np.errstate(over="ignore"):  # the test of values finds it, if it matters
+        return array if array.dtype == dtype else array.astype(dtype)
 
 
 def require_shape(name: str, shape: Shape, allowed: list[Shape], reason: str) -> None:
@@ -141,6 +150,7 @@ def checked(
     otherwise `spoil` puts it into the result.
     With `undefined`, NaN from good concrete input raises that message.
     Any bad value in the input named `shown` reaches the result, which is tested in its place.
+    Rows of weight zero reach neither the test nor the function, except as `Table.unaltered()`.
     """
 
     def decorate(core: Callable[..., T]) -> Callable[..., T]:
@@ -148,8 +158,9 @@ def checked(
             return {name: value for name, value in inputs.items() if name not in static}
 
         # Inlined, so that `tune` sees which steps do not depend on λ.
-        @functools.partial(jax.jit, static_argnames=static, inline=True)
-        def compiled(**inputs: Any) -> tuple[T, Array]:
+        @functools.partial(jax.jit, static_argnums=0, static_argnames=static, inline=True)
+        def compiled(masked: bool, /, **inputs: Any) -> tuple[T, Array]:
+            inputs = without_absent_rows(inputs) if masked else inputs
             arrays = arrays_of(inputs)
             lam = arrays.pop("lam", None)
             if lam is None:
@@ -161,16 +172,18 @@ def checked(
                 result, good = core(**{**inputs, "lam": poison(lam, each)}), each.all()
             if undefined:
                 good &= values_are_good(result=result)
-            return result, good
+            return remember_rows(result, inputs), good
 
         @functools.wraps(core)
         def call(**inputs: Any) -> T:
+            masked = may_have_absent_rows(inputs)
             with threads_for(getattr(inputs.get("X"), "shape", ())):
-                result, good = compiled(**inputs)
+                result, good = compiled(masked, **inputs)
                 doubtful = isinstance(good, Tracer) or not good
             if doubtful:
                 arrays = arrays_of(inputs)
-                require_values(**arrays)
+                weights = weights_of(inputs) if masked else None
+                require_values(**map_rows(lambda _, rows: counted_on_host(rows, weights), arrays))
                 if not isinstance(good, Tracer) and not is_traced(arrays):
                     raise ValueError(undefined or "the input is too large for its precision")
             return result
