@@ -90,6 +90,11 @@ class Design:
         return self.basis.gram is None
 
     @property
+    def reusable(self) -> bool:
+        """Whether the basis serves every function at every λ."""
+        return self.spectral and self.basis.span is not None
+
+    @property
     def _is_long(self) -> bool:
         """Whether derivatives are cheaper through the rows than through `write` and `read`."""
         n, p = self.shape

@@ -12,7 +12,7 @@ from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape
 from jaxridge._design import Design
-from jaxridge._factor import read_regression, regress
+from jaxridge._factor import kept_in_result, read_regression, regress
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import Problem
 from jaxridge._results import hidden_field, pytree, static_field
@@ -145,7 +145,7 @@ def _distribution(
         poison(noise_cov, valid),
         inverse.after(maps.right).reshape(grid + maps.right.shape),
         design.noise_gram(maps, None),
-        design.slimmed(),
+        kept_in_result(design, lam),
         len(targets),
     )
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._arguments import FIT, read_intercept, read_problem, require_targets
@@ -37,6 +38,9 @@ class Regression(NamedTuple):
 
 def regress(source: Problem | Design, y: Table | None, lam: Array | None = None) -> Regression:
     """Factor unless that is done. A single `lam` permits a basis that serves it alone."""
+    if isinstance(source, Design) and not source.reusable:
+        regression = regress(source.problem, y, lam)
+        return regression._replace(design=replace(regression.design, total=source.total))
     if isinstance(source, Design):
         stream, _, centre_y = source.problem.stream(y)
         return Regression(source, stream.y.whole(), centre_y, None)
@@ -57,6 +61,11 @@ def regress(source: Problem | Design, y: Table | None, lam: Array | None = None)
 
 def factored(source: Problem | Design, lam: Array | None = None) -> Design:
     return regress(source, None, lam).design
+
+
+def kept_in_result(design: Design, lam: Array) -> Design:
+    """Slimmed, and marked as bad if the input was, which `checked` says through `lam` alone."""
+    return replace(design.slimmed(), total=poison(design.total, ~jnp.isnan(lam).all()))
 
 
 def read_source(

@@ -13,7 +13,7 @@ from jaxridge._basis import apply_tikhonov
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
 from jaxridge._design import Design
-from jaxridge._factor import read_regression, regress
+from jaxridge._factor import kept_in_result, read_regression, regress
 from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows
 from jaxridge._linalg import einsum, matmul, weigh
@@ -143,7 +143,8 @@ def _posterior(X: Problem | Design, y: Table, lam: Array, noise_var: Array) -> P
     parts = coefficients(regression, a), design.centre, regression.centre_y
     fit = make_fit(*parts, design.intercept, grid, targets)
     dropped = make_fit(*parts, "fit", grid, targets).intercept - fit.intercept
-    return Posterior(fit, jnp.broadcast_to(noise_var, targets), design.slimmed(), a, dropped)
+    noise_var = jnp.broadcast_to(noise_var, targets)
+    return Posterior(fit, noise_var, kept_in_result(design, lam), a, dropped)
 
 
 def _times_noise(posterior: Posterior, unit: Array) -> Array:
