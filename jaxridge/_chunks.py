@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._autodiff import graft
 from jaxridge._host import on_cpu
 
 # Temporaries of about this many numbers stay in cache on a CPU and still fill a GPU.
@@ -39,7 +40,18 @@ def map_chunks(fn: Callable[[Any], Any], xs: Any, most: int) -> Any:
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:total], results)
 
 
-def map_penalties(fn: Callable[[Array], Any], a: Array, numbers_each: int) -> Any:
-    """Apply `fn` to a grid of penalties, each of which needs about `numbers_each` temporaries."""
-    budget = _NUMBERS_ON_A_CPU if on_cpu() else _NUMBERS_ON_AN_ACCELERATOR
-    return map_chunks(fn, a, budget // numbers_each)
+def _most_at_once(numbers_each: int) -> int:
+    return (_NUMBERS_ON_A_CPU if on_cpu() else _NUMBERS_ON_AN_ACCELERATOR) // numbers_each
+
+
+def map_penalties(
+    fn: Callable[[Any], Any], a: Any, numbers_each: int, more_for_derivatives: int = 0
+) -> Any:
+    """Apply `fn` to a grid of penalties, each of which needs about `numbers_each` temporaries.
+
+    If derivatives need far more, they alone are taken in smaller chunks.
+    """
+    most = min(_most_at_once(numbers_each), len(jax.tree.leaves(a)[0]))
+    fewer = max(_most_at_once(numbers_each + more_for_derivatives), 1)
+    values = map_chunks(fn, a, most)
+    return values if 2 * fewer > most else jax.tree.map(graft, values, map_chunks(fn, a, fewer))

@@ -176,7 +176,8 @@ def exact_errors(
         train = residuals.noise_energy(a, noise)[:, 0, 0] / design.total
         return train + _variance(design, a, origin, noise) if design.intercept == "drop" else train
 
-    train, bias2 = map_penalties(biases, a, (len(population.root.x) + len(along)) * y.shape[1])
+    numbers = (len(population.root.x) + len(along)) * y.shape[1]
+    train, bias2 = map_penalties(biases, a, numbers, more_for_derivatives=y.size)
     train += _per_target(training_noise, noise_var, test)
     variance = _per_target(lambda noise: _variance(design, a, population, noise), noise_var, test)
     return train, bias2, jnp.broadcast_to(variance, bias2.shape)

@@ -4,6 +4,7 @@ Values cost no more than the diagonal; the rules below follow from dR = −R dM 
 written with `solve` so that they can be differentiated again.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import derivative_only, graft
 from jaxridge._branching import varying_alike
+from jaxridge._chunks import map_penalties
 from jaxridge._linalg import einsum, matmul
 from jaxridge._products import apply
 
@@ -62,6 +64,15 @@ class Inverse(NamedTuple):
         return self._replace(a=self.a.reshape(-1, 1, 1), diagonal=diagonal)
 
 
+def _in_chunks(fn: Callable[[Inverse], Array], inverse: Inverse) -> Array:
+    """For an `fn` whose derivatives need a k×k matrix for each penalty."""
+
+    def chunk(penalties: tuple[Array, Array]) -> Array:
+        return fn(inverse._replace(a=penalties[0], diagonal=penalties[1]))
+
+    return map_penalties(chunk, (inverse.a, inverse.diagonal), 1, inverse.gram.size)
+
+
 def _trace_with_change(N: Array, inverse: Inverse, change: Inverse) -> Array:
     """tr(N dM) for each penalty."""
     a, da = inverse.a[:, 0, 0], change.a[:, 0, 0]
@@ -72,20 +83,24 @@ def _trace_with_change(N: Array, inverse: Inverse, change: Inverse) -> Array:
     )
 
 
-@jax.custom_jvp
 def trace(inverse: Inverse, C: Array) -> Array:
     """tr(R C), `(L,)`."""
+    return _in_chunks(lambda inverse: _trace(inverse, C), inverse)
+
+
+@jax.custom_jvp
+def _trace(inverse: Inverse, C: Array) -> Array:
     value = matmul(inverse.diagonal[..., 0], jnp.diagonal(C))
     return graft(value, jnp.trace(inverse.solve(C), axis1=1, axis2=2))
 
 
-@trace.defjvp
+@_trace.defjvp
 def _trace_jvp(
     primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]
 ) -> tuple[Array, Array]:
     (inverse, C), (change, dC) = primals, tangents
     moved = _trace_with_change(inverse.after(inverse.solve(C)), inverse, change)
-    return trace(inverse, C), einsum("lij,ji->l", inverse.dense(), dC) - moved
+    return _trace(inverse, C), einsum("lij,ji->l", inverse.dense(), dC) - moved
 
 
 def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool) -> Array:
@@ -111,21 +126,26 @@ def trace_of_sandwich(inverse: Inverse, A: Array, B: Array, a_is_diagonal: bool)
         direct = einsum("lij,ij->l", RtBR, dA) + einsum("lij,ij->l", inverse.sandwich(A), dB)
         return value(inverse, A, B), direct - 2 * moved
 
-    return value(inverse, A, B)
+    return _in_chunks(lambda inverse: value(inverse, A, B), inverse)
+
+
+def logdet_change(inverse: Inverse) -> Array:
+    """Zero, `(L,)`, with the derivatives of the log determinant of the pencil's non-zero part."""
+    diagonal = jnp.where(jnp.isinf(inverse.diagonal), 0, inverse.diagonal)
+    return _in_chunks(_logdet_change, inverse._replace(diagonal=diagonal))
 
 
 @jax.custom_jvp
-def logdet_change(inverse: Inverse) -> Array:
-    """Zero, `(L,)`, with the derivatives of the pencil's log determinant."""
+def _logdet_change(inverse: Inverse) -> Array:
     pencil = (
         jnp.diagonal(inverse.gram)[None] + inverse.a[:, 0] * jnp.diagonal(inverse.penalty)[None]
     )
     return derivative_only((inverse.diagonal[..., 0] * pencil).sum(1))
 
 
-@logdet_change.defjvp
+@_logdet_change.defjvp
 def _logdet_jvp(primals: tuple[Inverse], tangents: tuple[Inverse]) -> tuple[Array, Array]:
-    return logdet_change(*primals), _trace_with_change(primals[0].dense(), *primals, *tangents)
+    return _logdet_change(*primals), _trace_with_change(primals[0].dense(), *primals, *tangents)
 
 
 def diagonal_of(inverse: Inverse, left: Array, right: Array) -> Array:
