@@ -17,9 +17,6 @@ from jaxridge._checks import (
 )
 from jaxridge._problem import Problem
 
-# Up to this many columns, a wide design with a traced diagonal Γ may hold unpenalised columns.
-MAX_COLUMNS_FOR_TRACED_ZEROS = 512
-
 
 class _Unset(str):
     """Reads as its text, but can be told from the same word passed by a caller."""
@@ -53,12 +50,8 @@ def read_tikhonov(tikhonov: Any, x_shape: Shape, dtype: np.dtype) -> tuple[Any, 
             f"tikhonov has shape {gamma.shape}, but X has shape {x_shape}, "
             f"so it must be a diagonal ({p},) or a matrix (k, {p})"
         )
-    if gamma.ndim == 2:
-        all_penalised = False
-    elif is_traced(gamma):
-        all_penalised = p > MAX_COLUMNS_FOR_TRACED_ZEROS and p >= x_shape[-2]
-    else:
-        all_penalised = bool(np.asarray(gamma).all())
+    known = gamma.ndim == 1 and not is_traced(gamma)
+    all_penalised = known and bool((np.abs(np.asarray(gamma)) >= np.finfo(dtype).tiny).all())
     return cast("tikhonov", gamma, dtype), all_penalised
 
 

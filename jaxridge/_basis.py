@@ -30,7 +30,7 @@ class Basis(NamedTuple):
     stiffness: Array  # (k,): 0 for an unpenalised direction
     rounding: Array  # how far readᵀ write may be from diagonal
     free_logdet: Array  # of the unpenalised directions' Gram matrix
-    # How many directions neither the data nor the penalty constrains.
+    # How many of the k directions neither the data nor the penalty constrains.
     undetermined: Array
     # readᵀ write, in a basis that is diagonal for a single λ alone. Otherwise it is diag(alive).
     gram: Array | None = None
@@ -67,25 +67,30 @@ def primal_basis(
     return basis._replace(span=_unweighted(left, rows, basis.right, weights))
 
 
-def dual_basis(rows: Array, weights: Array | None, diagonal: Array | None, centres: bool) -> Basis:
+def dual_basis(
+    rows: Array, weights: Array | None, diagonal: Array | None, all_penalised: bool, centres: bool
+) -> Basis:
     """One direction for each row, less the constant one that centring removes."""
     root = jnp.ones(len(rows), rows.dtype) if weights is None else jnp.sqrt(weights)
-    Z = weigh(sqrt_or_none(weights), rows if diagonal is None else rows / diagonal[None])
+    Z, constant = weigh(sqrt_or_none(weights), rows), root / jnp.sqrt((root**2).sum())
     if centres:
-        constant = root / jnp.sqrt((root**2).sum())
-        svd = decompose(reflect(constant, Z)[1:])
-        svd = svd._replace(left=reflect(constant, jnp.pad(svd.left, ((1, 0), (0, 0)))))
+        Z = reflect(constant, Z)[1:]
+    if diagonal is None or all_penalised:
+        basis = plain_basis(*decompose(Z if diagonal is None else Z / diagonal[None]), diagonal)
     else:
-        svd = decompose(Z)
-    basis = plain_basis(*svd, diagonal)
+        # What free columns leave undetermined lies outside a dual basis.
+        basis = _basis_with_free_directions(Z, diagonal)
+        basis = basis._replace(undetermined=0 * basis.undetermined)
+    assert basis.span is not None
+    left = reflect(constant, jnp.pad(basis.span, ((1, 0), (0, 0)))) if centres else basis.span
     right = basis.right * basis.alive[None]
     if weights is None:
-        return basis._replace(right=right, read=svd.left)
+        return basis._replace(right=right, span=left, read=left)
     # Rows of weight zero are predicted but not read, which shears the basis.
     scale = jnp.where(weights > 0, root, 1)
     shear = jnp.where((weights > 0)[:, None], 0, matmul(rows, right))
-    read = weigh(scale, svd.left - matmul(svd.left, matmul(shear.T, svd.left)))
-    return basis._replace(right=right, span=weigh(1 / scale, svd.left) + shear, read=read)
+    read = weigh(scale, left - matmul(left, matmul(shear.T, left)))
+    return basis._replace(right=right, span=weigh(1 / scale, left) + shear, read=read)
 
 
 def _unweighted(left: Array, rows: Array, right: Array, weights: Array | None) -> Array:
@@ -150,7 +155,7 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
         right += matmul(jnp.where(free[:, None], fixed.right, 0), weigh(fixed_reciprocal, missing))
         return Basis(
             right,
-            left,
+            svd.left,
             None,
             alive,
             jnp.where(is_free, 0, _stiffness(reciprocal)),

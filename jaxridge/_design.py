@@ -13,6 +13,7 @@ from jaxridge._checks import poison
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._inverse import Inverse, diagonal_of
 from jaxridge._linalg import epsilon, matmul, weigh
+from jaxridge._loose import Columns
 from jaxridge._problem import Problem
 from jaxridge._products import apply, gram
 from jaxridge._results import pytree
@@ -45,6 +46,8 @@ class Design:
     total: Array
     # Zero, with derivatives of XᵀX that the rows do not carry.
     slack: Array | None = None
+    # Zero, with the derivatives that loose columns give to `Maps.escape`.
+    drift: Array | None = None
 
     def __repr__(self) -> str:
         *_, n, p = self.problem.shape
@@ -95,6 +98,14 @@ class Design:
         return self.spectral and self.basis.span is not None
 
     @property
+    def columns(self) -> Columns | None:
+        """None unless some could be loose."""
+        tikhonov = self.problem.tikhonov
+        if tikhonov is None or not self.problem.dual:
+            return None
+        return Columns(self.rows, self.weights, tikhonov, self.basis)
+
+    @property
     def _is_long(self) -> bool:
         """Whether derivatives are cheaper through the rows than through `write` and `read`."""
         n, p = self.shape
@@ -136,12 +147,18 @@ class Design:
             assert basis.span is not None
             # coef = Γ⁻²XᵀW (XΓ⁻²XᵀW + a)⁻¹ y, which unlike a form in √W is smooth at weight zero.
             escape, read = basis.span * basis.stiffness[None], basis.read
+            if self.drift is not None:
+                escape += self.drift
             if weights is not None and self.problem.centres:
                 escape -= weighted_mean(escape, weights)[None]
                 read -= (weights / weights.sum())[:, None] * read.sum(0)[None]
             right = matmul(self.rows.T, weigh(weights, escape))
-            right = graft(basis.right, weigh(None if tikhonov is None else tikhonov**-2, right))
+            right = graft(basis.right, weigh(self._softness(), right))
             write = graft(basis.span * basis.alive[None], matmul(self.rows, right))
+            if not self.problem.all_penalised:
+                # As in a primal basis, so that the pencil's determinant holds their Gram matrix's.
+                free = (basis.stiffness == 0)[None]
+                read = graft(read, jnp.where(free, weigh(weights, write), read))
             penalty = matmul(read.T, escape)
         if self._is_long:
             rows = self.rows
@@ -187,17 +204,45 @@ class Design:
     def is_singular(self, a: Array) -> Array:
         """Whether XᵀWX + aΓᵀΓ is, for each `a`."""
         if self.basis.read is not None:
-            return a == 0
+            if self.problem.tikhonov is None:
+                return a == 0
+            undetermined = (self.problem.tikhonov == 0).sum() > (self.basis.stiffness == 0).sum()
+            return (a == 0) | undetermined
         null_stiffness = jnp.where(self.basis.alive == 0, self.basis.stiffness, jnp.nan)
         return (a * jnp.nanmin(null_stiffness) < epsilon(a) ** 2) | (self.basis.undetermined > 0)
 
-    def _outside(self, B: Array) -> Array:
-        """The part of B that only the penalty acts on, in a dual basis."""
-        right, tikhonov = self.basis.right, self.problem.tikhonov
+    def _softness(self) -> Array | None:
+        """Γ⁻² in a dual basis, with zeros in loose columns."""
+        columns = self.columns
+        return None if columns is None else columns.softness(columns.loose())
+
+    def _loadings(self) -> Array:
+        """XᵀW·write in a dual basis, frozen. Where penalised, Γ²·right gives all its digits."""
+        basis, tikhonov = self.basis, self.problem.tikhonov
+        loadings = weigh(tikhonov, weigh(tikhonov, basis.right) / basis.stiffness[None])
+        if self.problem.all_penalised:
+            return loadings
+        assert basis.span is not None
+        free = matmul(self.rows.T, weigh(self.weights, basis.span))
+        return jnp.where((basis.stiffness == 0)[None], free, loadings)
+
+    def _outside(self, B: Array) -> tuple[Array, Array]:
+        """The part of B that only the penalty acts on in a dual basis, and Γ⁻² times that part."""
+        right, loadings, columns = self.basis.right, self._loadings(), self.columns
         for _ in range(2):
-            along = weigh(1 / self.basis.stiffness, matmul(right.T, B))
-            B -= weigh(tikhonov, weigh(tikhonov, matmul(right, along)))
-        return B
+            B -= matmul(loadings, matmul(right.T, B))
+        if columns is None:
+            return B, B
+        return B, weigh(columns.softness(columns.unseen() < self.basis.rounding), B)
+
+    def _softened(self, maps: Maps, B: Array) -> tuple[Array, Array, Array | None]:
+        """A smooth u with Γ²u − XᵀWα = B, then readᵀXu and readᵀα. Only loose columns need α."""
+        columns, along = self.columns, None
+        if columns is not None:
+            multipliers = -columns.multipliers(B)
+            B = weigh(self._softness(), B + matmul(self.rows.T, weigh(self.weights, multipliers)))
+            along = matmul(maps.read.T, multipliers)
+        return B, matmul(maps.read.T, matmul(self.rows, B)), along
 
     def resolve(self, a: Array, B: Array) -> Array:
         """(XᵀWX + aΓᵀΓ)⁻¹ B as `(L, p, c)`; NaN where that matrix is singular."""
@@ -205,22 +250,25 @@ class Design:
         inverse = self.inverse(maps, a)
         result = inverse.between(maps.right, matmul(maps.right.T, B))
         if maps.escape is not None:
-            softness = None if self.problem.tikhonov is None else self.problem.tikhonov**-2
-            soft = weigh(softness, B)
-            fitted = inverse.solve(matmul(maps.read.T, matmul(self.rows, soft)))
-            smooth = (soft[None] - apply(maps.right, fitted)) / a
-            result = graft(result + weigh(softness, self._outside(B))[None] / a, smooth)
+            soft, fitted, along = self._softened(maps, B)
+            outside, fitted = self._outside(B)[1], fitted[None]
+            if along is not None:
+                fitted += a * along[None]
+                outside -= matmul(self.basis.right, matmul(self._loadings().T, outside))
+            smooth = (soft[None] - apply(maps.right, inverse.solve(fitted))) / a
+            result = graft(result + outside[None] / a, smooth)
         return poison(result, ~self.is_singular(a))
 
     def resolvent_form(self, a: Array, x: Array) -> Array:
         """xᵀ(XᵀWX + aΓᵀΓ)⁻¹x for each of the m rows of x, as a sum of squares `(L, m)`."""
         maps = self.maps()
-        inverse, along = self.inverse(maps, a), matmul(x, maps.right)
-        inside = diagonal_of(inverse, along, along)
+        inverse, left = self.inverse(maps, a), matmul(x, maps.right)
+        inside = diagonal_of(inverse, left, left)
         if maps.escape is None:
             return inside
-        softness = None if self.problem.tikhonov is None else self.problem.tikhonov**-2
-        soft = weigh(softness, x.T)
-        fitted = diagonal_of(inverse, along, matmul(matmul(self.rows, soft).T, maps.read))
-        outside = weigh(softness, self._outside(x.T) ** 2).sum(0)[None]
-        return graft(inside + outside / a[:, 0], ((x.T * soft).sum(0)[None] - fitted) / a[:, 0])
+        soft, fitted, along = self._softened(maps, x.T)
+        smooth = ((x.T * soft).sum(0)[None] - diagonal_of(inverse, left, fitted.T)) / a[:, 0]
+        if along is not None:
+            smooth -= diagonal_of(inverse, left, along.T)
+        outside = jnp.multiply(*self._outside(x.T)).sum(0)[None]
+        return graft(inside + outside / a[:, 0], smooth)

@@ -1,6 +1,7 @@
 """Coefficients for a single λ from one Cholesky factor: the fastest fit, where it is accurate."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -31,11 +32,16 @@ def solve(
     careful: Callable[[], Array],
 ) -> Array:
     """`(p, q)` for the problem's `stream`. `careful` takes over if a Gram matrix is too coarse."""
+    has_free_column = jnp.asarray(False)
     if problem.dual:
+        if problem.tikhonov is not None and not problem.all_penalised:
+            free = problem.tikhonov == 0
+            problem = replace(problem, tikhonov=jnp.where(free, 1, problem.tikhonov))
+            has_free_column = free.any()
         factor, quick = _dual(problem, stream, a)
     else:
         factor, quick = _primal(problem, stream, a, products)
-    unsafe = (factor.condition > _refinable(a)) & ~jnp.isnan(a)
+    unsafe = ((factor.condition > _refinable(a)) | has_free_column) & ~jnp.isnan(a)
     return fall_back(unsafe, jax.checkpoint(careful), quick)
 
 

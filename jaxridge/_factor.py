@@ -48,14 +48,14 @@ def regress(source: Problem | Design, y: Table | None, lam: Array | None = None)
     rows, total, projection = stream.x.whole(), source.total_weight(), None
     if source.dual:
         frozen = lax.stop_gradient((rows, source.weights, source.tikhonov))
-        basis = dual_basis(*frozen, source.centres)
-        if source.tikhonov is not None:
-            total = poison(total, (source.tikhonov != 0).all())
+        basis = dual_basis(*frozen, source.all_penalised, source.centres)
     else:
         a = total * lam.reshape(()) if lam is not None and lam.size == 1 else None
         data, tikhonov, a = lax.stop_gradient((stream, source.tikhonov, a))
         basis, projection = primal_projection(data, tikhonov, source.all_penalised, a)
     design = Design(replace(source, X=Table(rows, centre_x)), basis, total)
+    if design.columns is not None:
+        design = replace(design, drift=design.columns.drift())
     return Regression(design, stream.y.whole(), centre_y, projection)
 
 

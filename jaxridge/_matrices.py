@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._centring import Table, centred
@@ -131,7 +132,13 @@ def _condition_number(X: Problem | Design, lam: Array) -> Array:
     if maps.escape is None:
         spread = diagonal_of(inverse, maps.right, maps.right)
     else:
-        spread = (1 - diagonal_of(inverse, maps.right, matmul(design.rows.T, maps.read))) / penalty
+        kept = diagonal_of(inverse, maps.right, matmul(design.rows.T, maps.read))
+        spread = (1 - kept) / jnp.where(penalty == 0, 1, penalty)
+    if design.columns is not None:
+        # That difference cancels in loose columns.
+        loosest = lax.top_k(-design.columns.unseen(), len(maps.gram))[1]
+        axes = jax.nn.one_hot(loosest, len(strength), dtype=a.dtype)
+        spread = spread.at[:, loosest].set(design.resolvent_form(a, axes))
     norms = weigh(design.weights, design.rows**2).sum(0)
     inflation = (norms[None] + penalty) * spread
     return jnp.sqrt(jnp.where(singular, jnp.inf, inflation).max(1)).reshape(lam.shape)

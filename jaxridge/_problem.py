@@ -22,7 +22,7 @@ class Problem:
     weights: Array | None
     tikhonov: Array | None
     intercept: str = static_field()
-    # Whether Γ is known, or must be taken, to be diagonal without zeros.
+    # Whether Γ is known to be diagonal without zeros.
     all_penalised: bool = static_field()
 
     @property
@@ -41,7 +41,8 @@ class Problem:
     def dual(self) -> bool:
         """Whether to work with the n×n side."""
         n, p = self.shape
-        return self.all_penalised and p > n - self.centres > 0
+        diagonal = self.tikhonov is None or self.tikhonov.ndim == 1
+        return diagonal and p > n - self.centres > 0
 
     def total_weight(self) -> Array:
         return (
