@@ -85,7 +85,7 @@ def to_table(rows: Any, dtype: np.dtype, shift: bool = True, weights: Any = None
         return Table(aligned(rows))
     if not (shift and _loses_digits(rows, dtype)):
         return Table(cast("rows", rows, dtype))
-    return _table_about(rows, dtype, partial(_median_of_few, weights=weights), is_traced(weights))
+    return _table_about(rows, dtype, partial(median_of_few, weights=weights), is_traced(weights))
 
 
 def to_table_near(rows: Any, dtype: np.dtype, centre: Array) -> Table:
@@ -101,8 +101,9 @@ def _loses_digits(rows: Any, dtype: np.dtype) -> bool:
     return dtype == FLOAT32 and isinstance(rows, np.ndarray) and rows.itemsize >= 4
 
 
-def _median_of_few(rows: Any, weights: Any) -> Any:
-    xp = jnp if is_traced(weights) else np
+def median_of_few(rows: Any, weights: Any) -> Any:
+    """A point among the rows that count, which no few outliers can move far."""
+    xp = jnp if is_traced((rows, weights)) else np
     steps = np.arange(_ROWS_FOR_ORIGIN, dtype=np.int32)
     if weights is None:
         few = rows[steps * np.int64(len(rows)) // _ROWS_FOR_ORIGIN]

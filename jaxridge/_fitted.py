@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxridge._arguments import read_noise
-from jaxridge._centring import Table, to_table
+from jaxridge._centring import Table, to_table, to_table_near
 from jaxridge._checks import Shape, as_array, checked, require_shape
 from jaxridge._products import apply
 from jaxridge._results import hidden_field, pytree
@@ -52,7 +52,8 @@ class Fit:
         >>> ridge.fit(X, y, 0.1).predict(X[:3]).shape
         (3,)
         """
-        return _predict(fit=self, X=read_new_rows(X, self.layout()[1], self.coef.dtype), y=None)
+        rows = read_new_rows(X, self.layout()[1], self.coef.dtype, self.centre_x)
+        return _predict(fit=self, X=rows, y=None)
 
     def residuals(self, X: Any, y: Any) -> Array:
         """`y` less the predictions. Given E[y | x] for `y`, their conditional mean (2.5).
@@ -61,10 +62,10 @@ class Fit:
         (20,)
         """
         _, p, targets = self.layout()
-        rows, y = read_new_rows(X, p, self.coef.dtype), as_array("y", y)
+        rows, y = read_new_rows(X, p, self.coef.dtype, self.centre_x), as_array("y", y)
         reason = f"X has shape {rows.values.shape} and coef has shape {self.coef.shape}"
         require_shape("y", y.shape, [rows.values.shape[:1] + targets], reason)
-        return _predict(fit=self, X=rows, y=to_table(y, self.coef.dtype))
+        return _predict(fit=self, X=rows, y=to_table_near(y, self.coef.dtype, self.centre_y))
 
     def conditional_error(self, X: Any, mean: Any, *, noise_var: Any) -> Array:
         """The expected squared error at each row (3.2): `lam.shape + mean.shape`.
@@ -76,12 +77,14 @@ class Fit:
         return _square_and_add(residuals=self.residuals(X, mean), noise_var=noise)
 
 
-def read_new_rows(X: Any, p: int, dtype: Any) -> Table:
+def read_new_rows(X: Any, p: int, dtype: Any, centre: Array | None = None) -> Table:
     X = as_array("X", X)
     if X.ndim != 2 or X.shape[1] != p:
         raise ValueError(
             f"X has shape {X.shape}, but the fit has {p} columns, so it must be (m, {p})"
         )
+    if centre is not None:
+        return to_table_near(X, dtype, centre)
     return to_table(X, dtype, shift=len(X) > 0)
 
 

@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._branching import tied_to
 from jaxridge._centring import Table
 from jaxridge._checks import poison
 from jaxridge._chunks import map_penalties
 from jaxridge._design import Design
 from jaxridge._factor import regress
-from jaxridge._linalg import einsum
+from jaxridge._linalg import einsum, matmul
 from jaxridge._moments import Moments, moments_of
 from jaxridge._moments_fit import training_design
-from jaxridge._pooling import pool
+from jaxridge._pooling import merge_pair, pool
 from jaxridge._problem import Problem
 from jaxridge._root import Root
 from jaxridge._splits import FoldPlan
+from jaxridge._subsets import rows_to_predict, subset
 
 
 class HeldOut(NamedTuple):
@@ -28,6 +30,7 @@ class HeldOut(NamedTuple):
 
     design: Design
     along: Array
+    centre_x: Array
     centre_y: Array
     # Turns the full data's a into this design's. NaN for a split without weight.
     scale: Array
@@ -44,33 +47,65 @@ class HeldOut(NamedTuple):
         errors = map_penalties(lambda a: self.test.squared_error(self._solve(a)), a, numbers)
         return self.factor * errors
 
-    def predict(self, a: Array) -> Array:
+    def predict(self, a: Array, x: Table) -> Array:
         """`(rows, L, q)`."""
-        varying = einsum("mk,lkq->mlq", self.test.x, self._solve(a))
-        return varying + self.centre_y.sum(0)[None, None]
+        along = matmul(x.relative_to(self.centre_x), self.design.maps().right)
+        varying = einsum("mk,lkq->mlq", along, self._solve(a))
+        return (varying + self.centre_y[1][None, None]) + self.centre_y[0][None, None]
+
+
+def _running_moments(blocks: Moments) -> Moments:
+    """`(2, blocks)`: the moments of all blocks before each one, and of all those after it."""
+    count = len(blocks.count)
+    nothing = tied_to(blocks, jax.tree.map(lambda x: jnp.zeros_like(x[0]), blocks))
+
+    def step(seen: Moments, i: Array) -> tuple[Moments, Moments]:
+        return merge_pair(seen, jax.tree.map(lambda x: x[i], blocks)), seen
+
+    orders = jnp.stack([jnp.arange(count), jnp.arange(count)[::-1]])
+    running = lax.map(lambda order: lax.scan(step, nothing, order)[1], orders)
+    return jax.tree.map(lambda x: jnp.stack([x[0], x[1, ::-1]]), running)
 
 
 class Folds:
-    """The data of a cross-validation, with each group of rows reduced to its moments."""
+    """The data of a cross-validation, with each group or block of rows reduced to its moments.
+
+    A split's moments are always merged from parts. Subtracting a fold from the whole would cancel.
+    """
 
     def __init__(self, problem: Problem, y: Table, plan: FoldPlan) -> None:
         self.problem, self.y, self.plan = problem, y.as_matrix(), plan
         self.groups = None if plan.groups is None else lax.map(self._moments, plan.groups)
+        if plan.blocks is not None:
+            self.running = _running_moments(lax.map(self._moments, plan.blocks))
 
     def _moments(self, rows: Array) -> Moments:
-        part, y = self.problem.take(self.y, rows)
+        part, y = subset(self.problem, self.y, rows)
         return moments_of(part.X, y, part.weights, jnp.zeros((), part.dtype))
+
+    def _parts(self, train: Array) -> Moments:
+        """The batch of moments that a split is fitted to."""
+        if self.groups is not None:
+            return replace(self.groups, count=self.groups.count * train.astype(self.problem.dtype))
+        blocks, (start, stop) = jnp.asarray(self.plan.blocks), train
+        size = blocks.shape[1]
+        first, last, places = start // size, (stop - 1) // size, jnp.arange(size, dtype=train.dtype)
+        before = jnp.where(first * size + places < start, blocks[first], -1)
+        after = jnp.where(last * size + places >= stop, blocks[last], -1)
+        near = self._moments(jnp.concatenate([before, after]))
+        return jax.tree.map(
+            lambda far, near: jnp.stack([far[0, first], near, far[1, last]]), self.running, near
+        )
 
     def _hold_out(self, train: Array, test: Array | Moments) -> HeldOut:
         problem = self.problem
-        if self.groups is None:
-            regression = regress(*problem.take(self.y, train, padded=not self.plan.equal_trains))
+        if self.groups is None and self.plan.blocks is None:
+            regression = regress(*subset(problem, self.y, train, not self.plan.equal_trains))
             design, along = regression.design, regression.along()
             centres = [design.centre, regression.centre_y]
             scale = poison(jnp.ones_like(design.total), design.total > 0)
         else:
-            counts = self.groups.count * train.astype(problem.dtype)
-            moments = pool(replace(self.groups, count=counts))
+            moments = pool(self._parts(train))
             options = problem.intercept, problem.tikhonov, problem.all_penalised
             design, along, *centres = training_design(moments, *options, None)
             scale = poison(design.total / moments.count, moments.count > 0)
@@ -78,18 +113,27 @@ class Folds:
         if isinstance(test, Moments):
             root, factor, weight = test.about(centre_x, centre_y), test.count, test.count
         else:
-            part, y = problem.take(self.y, test)
+            part, y = subset(problem, self.y, test)
             x, targets = part.X.relative_to(centre_x), y.relative_to(centre_y)
             root = Root(x, targets, jnp.zeros_like(targets[0]), part.weights)
             factor, weight = jnp.ones_like(scale), part.total_weight()
         root = root.in_basis(design.maps().right)
-        return HeldOut(design.slimmed(), along, centre_y, scale, root, factor, weight)
+        return HeldOut(design.slimmed(), along, centre_x, centre_y, scale, root, factor, weight)
 
     def map(self, fn: Callable[[HeldOut], Any]) -> Any:
         """Stack `fn` over the splits, holding one at a time."""
         splits = self.plan.train, self.groups if self.plan.groups_are_tests else self.plan.test
         one = jax.checkpoint(lambda split: fn(self._hold_out(*split)), prevent_cse=False)
         return lax.map(one, splits)
+
+    def predictions(self, a: Array) -> Array:
+        """`(splits, rows, L, q)`."""
+
+        def one(split: tuple[Array, Array]) -> Array:
+            x, finite = rows_to_predict(self.problem, split[1])
+            return jnp.where(finite[:, None, None], self._hold_out(*split).predict(a, x), jnp.nan)
+
+        return lax.map(jax.checkpoint(one, prevent_cse=False), (self.plan.train, self.plan.test))
 
     def stored(self) -> Callable[[Callable[[HeldOut], Any]], Any]:
         """`map`, with every split factored once and kept."""

@@ -1,6 +1,5 @@
 """Cross-validation over blocks, labelled folds or explicit splits."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jaxridge._fit import suits_direct_solve
 from jaxridge._folds import Folds, pooled_error
 from jaxridge._problem import Problem
 from jaxridge._refits import Refit, over_refits
+from jaxridge._scores import loo, loo_predict
 from jaxridge._splits import FoldPlan, read_folds
 
 NO_WEIGHT = "some split in folds has no weight to train on, or no split has weight to test on"
@@ -41,7 +41,11 @@ def kfold(
     >>> ridge.kfold(X, y, jnp.array([0.01, 1.0]), folds=4).shape
     (2,)
     """
-    return _kfold(**_read(X, y, lam, folds, per_target, intercept, weights, tikhonov))
+    options: Any = dict(
+        per_target=per_target, intercept=intercept, weights=weights, tikhonov=tikhonov
+    )
+    inputs = _read(X, y, lam, folds, **options)
+    return loo(X, y, lam, **options) if _is_loo(inputs) else _kfold(**inputs)
 
 
 def kfold_predict(
@@ -62,11 +66,14 @@ def kfold_predict(
     >>> ridge.kfold_predict(X, y, 0.1).shape
     (20,)
     """
-    inputs = _read(X, y, lam, folds, per_target, intercept, weights, tikhonov)
+    options: Any = dict(
+        per_target=per_target, intercept=intercept, weights=weights, tikhonov=tikhonov
+    )
+    inputs = _read(X, y, lam, folds, **options)
     tested = inputs["plan"].test[inputs["plan"].test >= 0]
     if len(np.unique(tested)) < len(tested):
         raise ValueError("folds test some row more than once, so it has no single prediction")
-    return _kfold_predict(**inputs)
+    return loo_predict(X, y, lam, **options) if _is_loo(inputs) else _kfold_predict(**inputs)
 
 
 def _read(
@@ -86,8 +93,17 @@ def _read(
         y=targets,
         lam=lam,
         per_target=bool(per_target),
-        plan=read_folds(folds, *source.shape),
+        plan=read_folds(
+            folds, source.shape[0], source.shape[1], suits_direct_solve(source.shape, lam)
+        ),
     )
+
+
+def _is_loo(inputs: dict[str, Any]) -> bool:
+    """Whether `loo` gives the same from one factorisation. It refuses some unpenalised columns."""
+    X = inputs["X"]
+    problem = X.problem if isinstance(X, Design) else X
+    return inputs["plan"].leaves_one_out and problem.all_penalised
 
 
 def _unfactored(X: Problem | Design) -> tuple[Problem, Array]:
@@ -98,7 +114,7 @@ def _unfactored(X: Problem | Design) -> tuple[Problem, Array]:
 @checked("per_target", undefined=NO_WEIGHT)
 def _kfold(X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan) -> Array:
     (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
-    if suits_direct_solve(X.shape, lam):
+    if plan.blocks is None and suits_direct_solve(X.shape, lam):
         sums, weights = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.squared_error)
         score = sums.sum(0) / weights.sum()
     else:
@@ -111,12 +127,11 @@ def _kfold_predict(
     X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan
 ) -> Array:
     (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
-    if suits_direct_solve(X.shape, lam):
+    if plan.blocks is None and suits_direct_solve(X.shape, lam):
         held_out = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.predict)
         held_out = held_out[:, :, None]
     else:
-        folds = Folds(problem, y, replace(plan, groups_are_tests=False))
-        held_out = folds.map(lambda split: split.predict(total * flat))
+        held_out = Folds(problem, y, plan).predictions(total * flat)
     n = len(y.values)
     untested = jnp.full((n, *held_out.shape[2:]), jnp.nan, lam.dtype)
     predictions = untested.at[jnp.where(plan.test < 0, n, plan.test)].set(held_out, mode="drop")

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import graft
-from jaxridge._centring import Table, pooled_centre
+from jaxridge._centring import Rows, Table, pooled_centre
 from jaxridge._checks import poison
 from jaxridge._fit import solve_directly
 from jaxridge._linalg import matmul, weigh
 from jaxridge._problem import Problem
 from jaxridge._splits import FoldPlan
 from jaxridge._stream import CrossProducts, Stream
+from jaxridge._subsets import rows_to_predict, subset
 
 
 class _Groups(NamedTuple):
@@ -28,7 +29,7 @@ class _Groups(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, y: Table, groups: Array) -> "_Groups":
         def one(rows: Array) -> _Groups:
-            part, targets = problem.take(y, rows)
+            part, targets = subset(problem, y, rows)
             stream = part.stream(targets)[0]
             shifts = stream.x.shift, stream.y.shift
             return cls(part.total_weight(), shifts, stream.cross_products())
@@ -56,19 +57,30 @@ class _Groups(NamedTuple):
 
 
 class Refit(NamedTuple):
-    """One split's test rows, as distances from the `centre` that its predictions start at."""
+    """One split's fit, and its test rows. The shifts are those that centre its training rows."""
 
-    predicted: Array
-    wanted: Array
-    centre: Array
-    weights: Any
+    problem: Problem
+    y: Table
+    rows: Array
+    coef: Array
+    shifts: tuple[Any, Any] | None
+
+    def _varying(self, x: Table) -> Array:
+        rows = x.absolute() if self.shifts is None else Rows(x.values, self.shifts[0]).whole()
+        return matmul(rows, self.coef)
 
     def squared_error(self) -> tuple[Array, Array]:
         """The weighted sum `(q,)`, and the sum of the weights."""
-        return matmul(self.weights, (self.wanted - self.predicted) ** 2), self.weights.sum()
+        test, y = subset(self.problem, self.y, self.rows)
+        wanted = y.absolute() if self.shifts is None else Rows(y.values, self.shifts[1]).whole()
+        return matmul(test.weights, (wanted - self._varying(test.X)) ** 2), test.total_weight()
 
     def predict(self) -> Array:
-        return self.predicted + self.centre[None]
+        x, finite = rows_to_predict(self.problem, self.rows)
+        predicted = self._varying(x)
+        if self.shifts is not None:
+            predicted = Table(predicted + self.shifts[1].sum(0)[None], self.y.origin).absolute()
+        return jnp.where(finite[:, None], predicted, jnp.nan)
 
 
 def over_refits(
@@ -83,7 +95,7 @@ def over_refits(
 
     def one(split: tuple[Array, Array]) -> Any:
         if plan.groups is None:
-            train, targets = problem.take(y, split[0], padded=not plan.equal_trains)
+            train, targets = subset(problem, y, split[0], not plan.equal_trains)
             stream, products = train.stream(targets)[0], None
         else:
             uses = split[0].astype(a.dtype)
@@ -92,14 +104,7 @@ def over_refits(
         # A split without weight gives NaN.
         penalty = poison(a, train.total_weight() > 0)
         coef = solve_directly(train, targets, stream, penalty, products)
-        test, wanted = problem.take(y, split[1])
-        if problem.intercept == "fit":
-            assert stream.y.shift is not None
-            x = stream.x._replace(values=test.X.values).whole()
-            goal = stream.y._replace(values=wanted.values).whole()
-            centre = Table(stream.y.shift.sum(0, keepdims=True), y.origin).absolute()[0]
-        else:
-            x, goal, centre = test.X.absolute(), wanted.absolute(), jnp.zeros_like(coef[0])
-        return fn(Refit(matmul(x, coef), goal, centre, test.weights))
+        shifts = (stream.x.shift, stream.y.shift) if problem.intercept == "fit" else None
+        return fn(Refit(problem, y, split[1], coef, shifts))
 
     return lax.map(jax.checkpoint(one, prevent_cse=False), (plan.train, plan.test))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxridge._arguments import flat_grid
-from jaxridge._centring import Rows, Table
+from jaxridge._centring import Rows, Table, median_of_few
 from jaxridge._factor import factor
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
@@ -28,10 +28,9 @@ _ScoreAndFit = tuple[Callable[..., Array], Callable[..., Fit]]
 
 def _narrowed(problem: Problem) -> Problem:
     """n frozen columns with the inner products of a wide design's rows, so with its scores."""
-    rows = problem.centred()[0]
-    # A constant column, which each fit centres away, keeps the centred rows independent.
-    lift = jnp.full_like(rows[:, :1], int(problem.centres) * jnp.sqrt((rows**2).sum()) / len(rows))
-    columns = jnp.concatenate([rows, lift], 1).T
+    rows = problem.X.values
+    # Each fit centres its own rows, so any origin serves. An outlier would drag the mean away.
+    columns = (rows - median_of_few(rows, problem.weights)[None] if problem.centres else rows).T
     triangle = triangulate(Stream(Rows(columns), Rows(columns[:, :0]), None))[0]
     return replace(problem, X=Table(triangle.T))
 
@@ -63,7 +62,7 @@ def select(
     per_target: bool,
 ) -> tuple[Array, Array, Fit]:
     """The best λ, or its place in `lams`, its score, and the fit."""
-    if plan is None:
+    if plan is None or plan.leaves_one_out:
         design = factor(X, intercept=intercept, weights=weights)
         methods: _ScoreAndFit = partial(loo, design, y), partial(fit, design, y)
     else:

@@ -1,7 +1,7 @@
 """scikit-learn estimators. They need the `sklearn` extra.
 
-They use scikit-learn's scale, `alpha = n * lam`, and return NumPy arrays. float32 data is
-computed in float32 and all other data in float64, whatever JAX's x64 flag says.
+They use scikit-learn's scale, `alpha = n * lam`, and return NumPy arrays. A float32 `X` is
+computed in float32 and any other in float64, whatever JAX's x64 flag says.
 """
 
 from collections.abc import Iterable
@@ -11,9 +11,11 @@ import jax
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import check_cv
+from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxridge._blas import threads_for
+from jaxridge._centring import to_table
 from jaxridge._checks import require_values
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
@@ -41,10 +43,12 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, dict[str, Any], float]:
         """The data, the options that go with them, and the n of alpha = nλ."""
         self._refuse(fit_intercept=(True, False))
-        # jaxridge tests X for NaN as it works, which saves a pass.
+        # jaxridge tests the rows that count for NaN as it works, which saves a pass.
+        lenient = dict(dtype=_DTYPES, ensure_all_finite=False)
         X, y = validate_data(
-            self, X, y, dtype=_DTYPES, multi_output=True, y_numeric=True, ensure_all_finite=False
+            self, X, y, validate_separately=(lenient, lenient | {"ensure_2d": False})
         )
+        check_consistent_length(X, y)
         weights, total = None, float(len(X))
         if sample_weight is not None:
             weights = (
@@ -61,15 +65,16 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 raise ValueError("sample_weight must not be negative, nor all zero")
             total = float(weights.sum(dtype=np.float64))
         options = dict(intercept="fit" if self.fit_intercept else "none", weights=weights)
-        return (
-            aligned(X),
-            aligned(check_array(y, ensure_2d=False, dtype=X.dtype, input_name="y")),
-            options,
-            total,
-        )
+        if weights is not None and not weights.all():
+            X, y = (_without_placeholders(rows, weights) for rows in (X, y))
+        assert_all_finite(y, input_name="y")
+        return aligned(X), y, options, total
 
-    def _keep(self, result: Fit) -> Self:
+    def _keep(self, result: Fit, origin: Any) -> Self:
+        """`origin` is what was taken off float64 targets to round them. It goes back in float64."""
         coef, intercept = np.array(result.coef).T, np.array(result.intercept)
+        if origin is not None:
+            intercept = np.asarray(intercept + origin.sum(0, dtype=np.float64))
         self.coef_ = coef[0] if coef.shape[:-1] == (1,) else coef
         self.intercept_ = intercept[()] if self.fit_intercept else 0.0
         return self
@@ -83,6 +88,12 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_DTYPES, reset=False)
         return X @ self.coef_.T + self.intercept_
+
+
+def _without_placeholders(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    rows = rows.copy()
+    rows[weights == 0] = rows[weights.argmax()]
+    return rows
 
 
 def _read_alphas(name: str, alphas: Any) -> np.ndarray:
@@ -140,10 +151,13 @@ class Ridge(_Linear):
                 f"alpha has shape {lam.shape}, but y has shape {y.shape}: give one per target"
             )
         self.n_iter_ = 1
+        targets = to_table(y, X.dtype, self.fit_intercept, options["weights"])
+        per_target = len(lam) > 1
         with jax.enable_x64(X.dtype == np.float64):
-            return self._keep(
-                fit(X, y, lam if len(lam) > 1 else lam[0], per_target=len(lam) > 1, **options)
+            result = fit(
+                X, targets.values, lam if per_target else lam[0], per_target=per_target, **options
             )
+        return self._keep(result, targets.origin)
 
 
 class RidgeCV(_Linear):
@@ -202,10 +216,11 @@ class RidgeCV(_Linear):
             plan = read_folds(
                 self.cv if type(self.cv) is int else check_cv(self.cv).split(X, y, groups), *X.shape
             )
+        targets = to_table(y, X.dtype, self.fit_intercept, options["weights"])
         lams = None if alphas is None else (alphas / total).astype(X.dtype)
         per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
         with jax.enable_x64(X.dtype == np.float64), threads_for(X.shape):
-            found = select(X, y, lams, plan, **options, per_target=per_target)
+            found = select(X, targets.values, lams, plan, **options, per_target=per_target)
             choice, score, result = jax.block_until_ready(found)
         if not np.isfinite(score).all():
             require_values(X=X)
@@ -216,4 +231,4 @@ class RidgeCV(_Linear):
             np.array(choice, np.float64) * total if alphas is None else alphas[np.asarray(choice)]
         )
         self.alpha_, self.best_score_ = chosen[()], -np.array(score, np.float64)[()]
-        return self._keep(result)
+        return self._keep(result, targets.origin)
