@@ -28,6 +28,13 @@ def epsilon(x: Any) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
+def power_of_two(sizes: Array) -> Array:
+    """The nearest to each size, or 1 for zero: a frozen unit that divides without rounding."""
+    info = jnp.finfo(sizes.dtype)
+    sizes = jnp.minimum(lax.stop_gradient(sizes), 1 / info.tiny)
+    return lax.reduce_precision(jnp.where(sizes > 0, sizes, 1), info.nexp, 0)
+
+
 def weigh(weights: Array | None, rows: Array) -> Array:
     """Multiply each row by its weight; None stands for all ones."""
     return rows if weights is None else jnp.expand_dims(weights, range(1, rows.ndim)) * rows

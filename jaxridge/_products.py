@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxridge._linalg import matmul
+from jaxridge._linalg import matmul, power_of_two
 
 # XLA has no symmetric product. Panels this wide skip most of one triangle at full speed.
 _PANEL = 96
@@ -68,3 +68,18 @@ def apply(matrix: Array, x: Array) -> Array:
     if count > 1 and q >= max(len(matrix), 64):
         return matmul(jnp.broadcast_to(matrix, (count, *matrix.shape)), x)
     return matmul(matrix, x.swapaxes(0, 1).reshape(k, -1)).reshape(-1, count, q).swapaxes(0, 1)
+
+
+def precise_product(A: Array, B: Array) -> Array:
+    """A B with some digits more, where its sums cancel (Ozaki et al. 2012). Not differentiable."""
+    steps = 2.0 ** ((jnp.finfo(A.dtype).nmant - 1) // 2)
+
+    def leading(x: Array, axis: int) -> Array:
+        """So few bits of each vector that their inner products are exact."""
+        unit = power_of_two(jnp.abs(x).max(axis, keepdims=True) * x.shape[axis] ** 0.5)
+        return jnp.round(x / unit * steps) / steps * unit
+
+    units = power_of_two(jnp.abs(A).max(0))
+    A, B = A / units[None], B * units[:, None]
+    high_a, high_b = leading(A, 1), leading(B, 0)
+    return matmul(high_a, high_b) + (matmul(A - high_a, B) + matmul(high_a, B - high_b))
