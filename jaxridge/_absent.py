@@ -72,7 +72,10 @@ def weights_of(inputs: Inputs) -> Any:
 
 def may_have_absent_rows(inputs: Inputs) -> bool:
     weights = weights_of(inputs)
-    return weights is not None and (isinstance(weights, Tracer) or not np.asarray(weights).all())
+    if weights is None:
+        return False
+    readable = not isinstance(weights, Tracer) and getattr(weights, "is_fully_addressable", True)
+    return not (readable and np.asarray(weights).all())
 
 
 def map_rows(fn: Callable[[str, Any], Any], inputs: Inputs) -> Inputs:

@@ -19,12 +19,18 @@ from jaxridge._absent import (
     without_absent_rows,
 )
 from jaxridge._blas import threads_for
+from jaxridge._sharding import on_any_mesh
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _NOT_NEGATIVE = frozenset({"lam", "lams", "weights", "noise_var", "var_y", "std", "factor_var"})
+# Inputs that need some positive entry, and what it means if they have none.
+_NOT_ALL_ZERO = {
+    "weights": "weights are all zero, which leaves no rows",
+    "Moments.count": "the Moments are empty: merge some rows into them before using them",
+}
 
 
 def is_traced(tree: Any) -> bool:
@@ -107,8 +113,8 @@ def require_values(**inputs: Any) -> None:
             raise ValueError(f"{name} is not finite: it holds NaN or infinity{place}")
         if name in _NOT_NEGATIVE and (values < 0).any():
             raise ValueError(f"{name} must not be negative, but it holds {values.min():g}")
-        if name == "weights" and not values.any():
-            raise ValueError("weights are all zero, which leaves no rows")
+        if name in _NOT_ALL_ZERO and not values.any():
+            raise ValueError(_NOT_ALL_ZERO[name])
 
 
 def read_parameters(**given: Any) -> dict[str, Any]:
@@ -124,10 +130,10 @@ def values_are_good(**inputs: Any) -> Array:
     """The traced form of `require_values`."""
     good = jnp.asarray(True)
     for name, array in (pair for item in inputs.items() for pair in _named_arrays(*item)):
-        good &= jnp.isfinite(array.sum())  # much faster than testing each entry
+        good &= (0 * array).sum() == 0  # much faster than testing each entry
         if name in _NOT_NEGATIVE:
             good &= (array >= 0).all()
-        if name == "weights":
+        if name in _NOT_ALL_ZERO:
             good &= (array > 0).any()
     return good
 
@@ -157,9 +163,7 @@ def checked(
         def arrays_of(inputs: dict[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in inputs.items() if name not in static}
 
-        # Inlined, so that `tune` sees which steps do not depend on λ.
-        @functools.partial(jax.jit, static_argnums=0, static_argnames=static, inline=True)
-        def compiled(masked: bool, /, **inputs: Any) -> tuple[T, Array]:
+        def run(masked: bool, inputs: dict[str, Any]) -> tuple[T, Array]:
             inputs = without_absent_rows(inputs) if masked else inputs
             arrays = arrays_of(inputs)
             lam = arrays.pop("lam", None)
@@ -173,6 +177,11 @@ def checked(
             if undefined:
                 good &= values_are_good(result=result)
             return remember_rows(result, inputs), good
+
+        # Inlined, so that `tune` sees which steps do not depend on λ.
+        @functools.partial(jax.jit, static_argnums=0, static_argnames=static, inline=True)
+        def compiled(masked: bool, /, **inputs: Any) -> tuple[T, Array]:
+            return on_any_mesh(lambda arrays: run(masked, inputs | arrays))(arrays_of(inputs))
 
         @functools.wraps(core)
         def call(**inputs: Any) -> T:

@@ -1,5 +1,6 @@
 """A population, or a stream of data, known by its first and second moments."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +33,7 @@ from jaxridge._checks import (
 from jaxridge._fitted import Fit
 from jaxridge._moments_fit import ResidualMoments, fit_moments, residual_cov_of, residual_moments_of
 from jaxridge._pooling import keeps_rows, merge_pair, pool
-from jaxridge._results import pytree
+from jaxridge._results import has_value, pytree
 from jaxridge._root import Root, reduce_rows, root_of_covariance
 from jaxridge._stream import Stream
 
@@ -41,7 +42,8 @@ from jaxridge._stream import Stream
 class Moments:
     """Means and covariances of (x, y) in square-root form, and noise on top of that y.
 
-    Make one with `from_samples`, `from_covariance` or `empty`.
+    Make one with `from_samples`, `from_covariance` or `empty`. In a batch, as `vmap` makes, the
+    batch's axes lead every moment.
 
     >>> ridge.Moments.from_samples(X, mean, noise_var=0.01)
     Moments(p=5, targets=(), count=20, float32)
@@ -123,12 +125,12 @@ class Moments:
         return cls(jnp.zeros((), dtype), *centres, Root(xx, xy, xy[0], None, xx, xy), noise)
 
     def __repr__(self) -> str:
-        known = self.count.ndim == 0 and not is_traced(self.count)
-        count = f"{self.count:g}" if known else f"{list(self.count.shape)}"
+        known = self.count.ndim == 0 and has_value(self.count)
+        count = f"{float(self.count):g}" if known else f"{list(self.count.shape)}"
         return f"Moments(p={self.p}, targets={self.targets}, count={count}, {self.count.dtype})"
 
     def checked_inputs(self) -> dict[str, Any]:
-        return {"": self.centre_y, "weights": self.count}
+        return {"": self.centre_y, "Moments.count": self.count}
 
     @property
     def p(self) -> int:
@@ -155,7 +157,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).mean_x.shape
         (5,)
         """
-        return self.centre_x.sum(0)
+        return self.centre_x.sum(-2)
 
     @property
     def mean_y(self) -> Array:
@@ -164,7 +166,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).mean_y.shape
         (3,)
         """
-        return self.centre_y.sum(0).reshape(self.targets)
+        return self.centre_y.sum(-2).reshape(self.noise_var.shape)
 
     @property
     def cov_x(self) -> Array:
@@ -173,7 +175,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).cov_x.shape
         (5, 5)
         """
-        return self.root.xx()
+        return self._of_each(Root.xx)
 
     @property
     def cov_xy(self) -> Array:
@@ -182,7 +184,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).cov_xy.shape
         (5, 3)
         """
-        return self.root.xy().reshape(self.p, *self.targets)
+        return self._of_each(Root.xy).reshape(*self.count.shape, self.p, *self.targets)
 
     @property
     def var_y(self) -> Array:
@@ -191,7 +193,12 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).var_y.shape
         (3,)
         """
-        return self.root.yy().reshape(self.targets)
+        return self._of_each(Root.yy).reshape(self.noise_var.shape)
+
+    def _of_each(self, moment: Callable[[Root], Array]) -> Array:
+        for _ in self.count.shape:
+            moment = jax.vmap(moment)
+        return moment(self.root)
 
     def astype(self, dtype: Any) -> "Moments":
         """The same moments in another precision.
@@ -233,6 +240,7 @@ class Moments:
         >>> bool(jnp.allclose(first.merge(second).fit(0.1).coef, ridge.fit(X, y, 0.1).coef))
         True
         """
+        require_moments("self", self, self.p, self.targets, "")
         require_moments("other", other, self.p, self.targets, f"these are {self}")
         dtype = working_dtype(self.count, other.count)
         return merge_pair(self.astype(dtype), other.astype(dtype))

@@ -11,6 +11,7 @@ from jax import lax
 from jaxridge._centring import pooled_centre
 from jaxridge._linalg import weigh
 from jaxridge._root import Root
+from jaxridge._sharding import on_any_mesh
 
 # Up to this many columns, moments take the same p×p form whatever rows they came from.
 _ALWAYS_SQUARE = 256
@@ -44,6 +45,7 @@ def _combine(parts: Any, sizes: list[int]) -> Any:
 
 
 @jax.jit
+@on_any_mesh
 def pool(batch: Any) -> Any:
     """One leading axis of `Moments`, merged."""
     root, (parts, rows) = batch.root, batch.root.x.shape[:2]
@@ -52,6 +54,7 @@ def pool(batch: Any) -> Any:
 
 
 @jax.jit
+@on_any_mesh
 def merge_pair(*pair: Any) -> Any:
     """Two `Moments`, whose roots may differ in form."""
     roots = [part.root for part in pair]

@@ -1,6 +1,7 @@
 """What all results and models share: they are frozen pytrees that print as a short summary."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -24,10 +25,14 @@ def label_field(default: None = None) -> Any:
     return dataclasses.field(default=default, repr=False, metadata={"role": "label"})
 
 
+def has_value(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic) and not isinstance(x, jax.core.Tracer)
+
+
 def describe(value: Any) -> str:
-    if not isinstance(value, jax.Array | np.ndarray):
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return repr(value)
-    if value.ndim == 0 and not isinstance(value, jax.core.Tracer):
+    if value.shape == () and has_value(value) and isinstance(value.dtype, np.dtype):
         return f"{value.item():.6g}" if value.dtype.kind == "f" else str(value.item())
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
@@ -36,6 +41,18 @@ def summary(self: Any, *names: str) -> str:
     names = names or tuple(field.name for field in dataclasses.fields(self) if field.repr)
     listed = ", ".join(f"{name}={describe(getattr(self, name))}" for name in names)
     return f"{type(self).__name__}({listed})"
+
+
+def _or_summary(own_repr: Callable[[Any], str]) -> Callable[[Any], str]:
+    """JAX also fills pytrees with shapes, axes or None, which a class's own form may not read."""
+
+    def either(self: Any) -> str:
+        try:
+            return own_repr(self)
+        except (AttributeError, IndexError, TypeError, ValueError):
+            return summary(self)
+
+    return either
 
 
 def set_fields(instance: T, **values: Any) -> T:
@@ -53,8 +70,8 @@ def pytree(cls: type[T]) -> type[T]:
     An `__init__` of its own, which checks its arguments, is not run when JAX rebuilds it.
     """
     own_init = "__init__" in vars(cls)
-    if "__repr__" not in vars(cls):
-        cls.__repr__ = summary  # type: ignore[method-assign]
+    printer: Any = _or_summary(cls.__repr__) if "__repr__" in vars(cls) else summary
+    cls.__repr__ = printer  # type: ignore[method-assign]
     made: Any = dataclasses.dataclass(frozen=True, repr=False, eq=False, init=not own_init)(cls)
     leaves, static, labels = (
         [field.name for field in dataclasses.fields(made) if field.metadata.get("role") == role]

@@ -1,9 +1,11 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import linear_model
+from sklearn.base import clone
 from sklearn.datasets import load_diabetes
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -98,3 +100,14 @@ def test_folds_of_a_wide_design(fit_intercept):
         linear_model.Ridge(2.0, fit_intercept=fit_intercept), wide, targets, cv=4
     )
     assert -ours.best_score_ == pytest.approx(np.mean((held_out - targets) ** 2), rel=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_estimators_pickled_by_an_earlier_release():
+    """The file holds (estimator, X, y, predictions), and is never to be made again."""
+    stored = pickle.loads(Path(__file__).with_name("released_estimators.pickle").read_bytes())
+    for model, rows, _, predictions in stored:
+        np.testing.assert_allclose(model.predict(rows), predictions, rtol=1e-6, strict=True)
+    model, rows, targets, predictions = stored[0]
+    refitted = clone(model).fit(rows, targets).predict(rows)
+    np.testing.assert_allclose(refitted, predictions, atol=1e-5, strict=True)
