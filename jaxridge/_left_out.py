@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxridge._autodiff import blend
 from jaxridge._inverse import diagonal_of
+from jaxridge._leverage import operator_rows
 from jaxridge._linalg import matmul, weigh
 from jaxridge._residuals import Residuals, for_each_penalty
 
@@ -18,30 +19,21 @@ def _at_rows(directions: Array, x: Array) -> Array:
 
 
 class LeftOut(NamedTuple):
-    """P y and P's diagonal for each target, both `(q, n)`, and zero in rows that P misses."""
+    """The parts of `OperatorRows`, laid out for a grid of penalties."""
 
     residuals: Residuals
-    outside: Array
-    diagonal: Array
+    write: Array  # (n, k)
+    leverages: Array  # (n, k): each direction's share of each row
+    outside: Array  # (q, n)
+    diagonal: Array  # (1, n)
 
     @classmethod
-    def of(cls, residuals: Residuals) -> "LeftOut":
-        design = residuals.design
-        weights, rounding, y = lax.stop_gradient(
-            (design.weights, design.basis.rounding, residuals.y)
-        )
-        squares = weigh(weights, residuals.outside**2)
-        diagonal = residuals.outside_diagonal[:, None]
-        swamped = diagonal <= rounding
-        missed = swamped & (squares <= rounding**2 * weigh(weights, y**2).sum(0, keepdims=True))
-        # Where rounding swamps it, the Cauchy–Schwarz bound is better: exact if P has rank one.
-        bounded = jnp.maximum(diagonal, squares / squares.sum(0, keepdims=True))
-        diagonal = jnp.where(missed, 0, jnp.where(swamped, bounded, diagonal))
+    def of(cls, residuals: Residuals, given: Array) -> "LeftOut":
+        write, along, diagonal, outside, stranded = operator_rows(residuals, given)
+        leverages = weigh(lax.stop_gradient(residuals.design.weights), write) * write
         # A row that an unpenalised direction fits alone has no held-out prediction.
-        leaking = (residuals.stiffness()[0] > 0).astype(y.dtype)
-        stranded = matmul(residuals.leverages, leaking) <= rounding
-        outside = jnp.where(missed, jnp.where(stranded, jnp.nan, 0), residuals.outside)
-        return cls(residuals, outside.T, diagonal.T)
+        outside = jnp.where(stranded[:, None], jnp.nan, outside)
+        return cls(residuals._replace(along=along), write, leverages, outside.T, diagonal[None])
 
     def _gain(self, a: Array) -> Array:
         """In missed rows the largest leak is divided out of both residual and diagonal."""
@@ -55,14 +47,14 @@ class LeftOut(NamedTuple):
 
         def sharp_residuals(a: Array, self: LeftOut) -> Array:
             leaked = self.residuals.relative_leaks(a) * self.residuals.along[None]
-            inside = _at_rows(self.residuals.design.maps().write, leaked)
+            inside = _at_rows(self.write, leaked)
             return (self.outside[None] + self._gain(a) * inside).mT
 
         def smooth_residuals(a: Array, self: LeftOut) -> Array:
             return self.residuals.smooth_residuals(a) / self._divisor(a)
 
         def sharp_diagonal(a: Array, self: LeftOut) -> Array:
-            inside = _at_rows(self.residuals.leverages, self.residuals.relative_leaks(a))
+            inside = _at_rows(self.leverages, self.residuals.relative_leaks(a))
             return (self.diagonal[None] + self._gain(a) * inside).mT
 
         def smooth_diagonal(a: Array, self: LeftOut) -> Array:

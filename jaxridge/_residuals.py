@@ -64,7 +64,6 @@ class Residuals(NamedTuple):
     outside: Array  # (n, q): P y
     floor: Array  # (q,): its weighted sum of squares
     outside_diagonal: Array  # (n,)
-    leverages: Array  # (n, k): each direction's share of each row
     dimensions: Array  # the rank of P
     row_count: Array  # rows of positive weight
 
@@ -76,8 +75,7 @@ class Residuals(NamedTuple):
         weights = jnp.ones(len(y), y.dtype) if weights is None else weights
         row_count = (weights > 0).astype(y.dtype).sum()
         dimensions = lax.stop_gradient(row_count - int(centres) - alive.sum())
-        leverages = maps.write * maps.read
-        diagonal = 1 - leverages.sum(1) - (weights / weights.sum() if centres else 0)
+        diagonal = 1 - (maps.write * maps.read).sum(1) - (weights / weights.sum() if centres else 0)
         vanishes = (dimensions <= 0) & (weights > 0) & design.spectral
         read = maps.read * alive[None] if design.problem.dual else maps.read
         along, outside = split_targets(maps.write, read, frozen_y, twice=design.spectral)
@@ -86,7 +84,7 @@ class Residuals(NamedTuple):
         if projection is not None:
             along, floor = projection.y, jnp.where(vanishes.any(), 0, projection.rest)
         diagonal = jnp.where(vanishes, 0, jnp.maximum(diagonal, 0))
-        frozen = lax.stop_gradient((along, outside, floor, diagonal, leverages))
+        frozen = lax.stop_gradient((along, outside, floor, diagonal))
         return cls(design, y, *frozen, dimensions, row_count)
 
     def _blend(

@@ -170,9 +170,11 @@ def _dropped_intercept(regression: Regression, a: Array) -> tuple[Array, Array]:
     return offset, design.shares()[None, :, None] - apply(maps.read, pull)
 
 
-def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]) -> Array:
+def _over_left_out(
+    X: Problem | Design, design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]
+) -> Array:
     regression = regress(design, y)
-    rows = LeftOut.of(Residuals.of(regression))
+    rows = LeftOut.of(Residuals.of(regression), X.X.values if isinstance(X, Problem) else X.rows)
 
     def chunk(a: Array) -> Array:
         left_out = rows.errors(a)
@@ -187,12 +189,12 @@ def _over_left_out(design: Design, y: Table, lam: Array, reduce: Callable[[Array
 def loo_score(X: Problem | Design, y: Table, lam: Array) -> Array:
     design = factored(X)
     shares = weigh(design.weights, jnp.ones_like(design.rows[:, 0])) / design.total
-    return _over_left_out(design, y, lam, lambda errors: matmul(errors.mT**2, shares))
+    return _over_left_out(X, design, y, lam, lambda errors: matmul(errors.mT**2, shares))
 
 
 def _loo_predictions(X: Problem | Design, y: Table, lam: Array) -> Array:
     targets = y.as_matrix().absolute()[None]
-    return _over_left_out(factored(X), y, lam, lambda errors: targets - errors)
+    return _over_left_out(X, factored(X), y, lam, lambda errors: targets - errors)
 
 
 def gcv_score(X: Problem | Design, y: Table, lam: Array) -> Array:
