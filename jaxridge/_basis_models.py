@@ -1,47 +1,76 @@
 """A function of a scalar ξ, approximated in a basis: the paper's Examples B and C."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxridge._checks import is_traced, read_parameters, require_count, require_shape
-from jaxridge._densities import Uniform, as_pytree_function
-from jaxridge._linalg import weigh
+from jaxridge._densities import Refinable, Uniform, as_pytree_function
 from jaxridge._moments import Moments
+from jaxridge._quadrature import Edges, Function, Rule, concretely, resolve, standardise
 from jaxridge._results import hidden_field, pytree, set_fields, static_field
 from jaxridge._sampling import with_noise
 
-Function = Callable[[Array], Array]
-
-
-def _read(f: Function, basis: Function, density: Any, **scalars: Any) -> dict[str, Any]:
-    density = Uniform() if density is None else density
-    values = read_parameters(**scalars)
-    for name, value in values.items():
-        require_shape(name, value.shape, [()], "y is a scalar")
-    return dict(
-        values,
-        f=as_pytree_function("f", f),
-        basis=as_pytree_function("basis", basis),
-        density=density,
-    )
+_standardised = jax.jit(standardise)
 
 
 @jax.jit
-def _standardised(values: Array, at_nodes: Array, weights: Array) -> Array:
-    first = at_nodes[jnp.argmax(weights)][None]
-    mean = first + weigh(weights, at_nodes - first).sum(0, keepdims=True)
-    variance = (weigh(weights, at_nodes - mean) * (at_nodes - mean)).sum(0, keepdims=True)
-    return (values - mean) / jnp.sqrt(jnp.where(variance > 0, variance, 1))
+def _magnitude(nodes: Array, weights: Array) -> Array:
+    """The power of two nearest to the largest ξ that has any weight."""
+    largest = lax.stop_gradient(jnp.where(weights > 0, jnp.abs(nodes), 0).max())
+    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest * 0.5**0.5)[1])
 
 
 class _InBasis:
+    """No `jit` here takes the model, or it would remember what `f` and `basis` once did."""
+
     f: Function
     basis: Function
     density: Any
+    edges: Edges  # of the panels that resolved the model when it was made
+
+    def _fill(self, f: Function, basis: Function, density: Any, **scalars: Any) -> None:
+        density = Uniform() if density is None else density
+        values = read_parameters(**scalars)
+        for name, value in values.items():
+            require_shape(name, value.shape, [()], "y is a scalar")
+        functions = dict(f=as_pytree_function("f", f), basis=as_pytree_function("basis", basis))
+        edges = density._edges() if isinstance(density, Refinable) else ()
+        set_fields(self, **values, **functions, density=density, edges=edges)
+        # Now, since the model may be traced when it is used. Any fault is reported then.
+        for given in (dict(f=self.f), {}) if edges else ():
+            with suppress(Exception):
+                rule = resolve(density, edges, basis=self._scaled_basis(), **given)
+                if not is_traced(rule.error) and rule.converged():
+                    set_fields(self, edges=rule.edges)
+                    return
+
+    def _scaled_basis(self) -> Function:
+        """The basis, up to a factor for each column that keeps powers from overflowing."""
+        unit = None
+        if type(self.basis) is Powers:
+            with concretely():
+                unit = _magnitude(*self.density.quadrature())
+
+        def basis(xi: Array) -> Array:
+            values = self.basis(xi) if unit is None else _powers_in(unit, self.basis, xi)
+            if values.ndim != 2 or len(values) != len(xi):
+                raise ValueError(
+                    f"basis must map shape (n,) to (n, p), not {xi.shape} to {values.shape}"
+                )
+            return values
+
+        return basis
+
+    def _rule(self, density: Any, **functions: Function) -> Rule:
+        if not isinstance(density, Refinable):
+            nodes, weights = density.quadrature()
+            return Rule((), nodes, weights, [fn(nodes) for fn in functions.values()], 0)
+        edges = self.edges if density is self.density else density._edges()
+        return resolve(density, edges, **functions).checked(" or ".join(functions))
 
     def features(self, xi: Any) -> Array:
         """The basis at `xi`, `(n,)`, standardised under the training density (2.36): `(n, p)`.
@@ -49,37 +78,49 @@ class _InBasis:
         >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([0.0, 0.5])).shape
         (2, 3)
         """
-        nodes, weights = self.density.quadrature()
-        xi = jnp.asarray(xi, nodes.dtype)
+        basis = self._scaled_basis()
+        rule = self._rule(self.density, basis=basis)
+        xi = jnp.asarray(xi, rule.nodes.dtype)
         require_shape("xi", xi.shape, [(xi.size,)], "ξ is a scalar")
-        at_nodes = self.basis(nodes)
-        if at_nodes.ndim != 2 or len(at_nodes) != len(nodes):
-            raise ValueError(
-                f"basis must map shape (n,) to (n, p), not {nodes.shape} to {at_nodes.shape}"
-            )
-        return _standardised(self.basis(xi), at_nodes, weights)
-
-    def _rows(self, xi: Array) -> tuple[Array, Array]:
-        return self.features(xi), self.f(xi)
+        return _standardised(basis(xi), rule.values[0], rule.weights)
 
     def _draw_rows(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         own_key, noise_key = jax.random.split(key)
-        return *self._rows(self.density.sample(own_key, require_count("n", n))), noise_key
+        xi = self.density.sample(own_key, require_count("n", n))
+        return self.features(xi), self.f(xi), noise_key
 
     def _nodes(self, support: Any, density: Any) -> tuple[Array, Array, Array]:
         if support is not None and density is not None:
             raise ValueError("give support or density, not both")
         if support is not None:
             low, high = support
-            density = Uniform(low, high, panels=getattr(self.density, "panels", 32))
-        return _rows_at_nodes(self, self.density if density is None else density)
+            with concretely():
+                density = Uniform(low, high, panels=getattr(self.density, "panels", 32))
+        basis = self._scaled_basis()
+        if density is None:
+            train = test = self._rule(self.density, basis=basis, f=self.f)
+        else:
+            train = self._rule(self.density, basis=basis)
+            dtype = train.nodes.dtype
+            test = self._rule(
+                density,
+                basis=lambda xi: basis(xi.astype(dtype)),
+                f=lambda xi: self.f(xi.astype(dtype)),
+            )
+        return *_rows(test.values, test.weights, train.values[0], train.weights), test.weights
 
 
 @jax.jit
-def _rows_at_nodes(model: _InBasis, density: Any) -> tuple[Array, Array, Array]:
-    nodes, weights = density.quadrature()
-    X, values = model._rows(nodes.astype(model.density.quadrature()[0].dtype))
-    return X, values, weights
+def _powers_in(unit: Array, powers: "Powers", xi: Array) -> Array:
+    return powers(xi / unit)
+
+
+@jax.jit
+def _rows(
+    values: list[Array], weights: Array, at_nodes: Array, train_weights: Array
+) -> tuple[Array, Array]:
+    X, mean = (x.astype(train_weights.dtype) for x in values)
+    return jnp.where(weights[:, None] == 0, 0, standardise(X, at_nodes, train_weights)), mean
 
 
 @pytree
@@ -88,6 +129,9 @@ class Additive(_InBasis):
 
     `basis` maps ξ of shape `(n,)` to `(n, p)`. `density` is `Uniform(-1, 1)` unless given: a
     `Normal`, a `Density`, or any pytree with their `sample` and `quadrature`.
+
+    Integrals are refined until they converge, and raise if they do not. Under a trace they keep
+    the panels chosen when the model was made, and are NaN if those are too few.
 
     >>> def waves(xi):
     ...     return jnp.sin(xi[:, None] * jnp.array([[1.0, 2.0]]))
@@ -99,11 +143,12 @@ class Additive(_InBasis):
     basis: Function = hidden_field()
     noise_var: Array
     density: Any
+    edges: Edges = static_field(repr=False)
 
     def __init__(
         self, f: Function, basis: Function, noise_var: Any, *, density: Any = None
     ) -> None:
-        set_fields(self, **_read(f, basis, density, noise_var=noise_var))
+        self._fill(f, basis, density, noise_var=noise_var)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`(X, y, mean)` of shapes `(n, p)`, `(n,)` and `(n,)`.
@@ -172,6 +217,7 @@ class Multiplicative(_InBasis):
     factor_var: Array
     factor_mean: Array
     density: Any
+    edges: Edges = static_field(repr=False)
 
     def __init__(
         self,
@@ -184,7 +230,7 @@ class Multiplicative(_InBasis):
     ) -> None:
         if not is_traced(factor_mean) and jnp.ndim(factor_mean) == 0 and float(factor_mean) == 0:
             raise ValueError("factor_mean must not be zero: a row's noise is read from its mean")
-        set_fields(self, **_read(f, basis, density, factor_var=factor_var, factor_mean=factor_mean))
+        self._fill(f, basis, density, factor_var=factor_var, factor_mean=factor_mean)
 
     def noise_var(self, X: Array, mean: Array) -> Array:
         """Each row's noise variance, f(ξ)² · `factor_var` (2.46): `(n,)`.

@@ -1,21 +1,33 @@
 """Laws of a scalar ξ that can be sampled and integrated over."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxridge._checks import is_traced, read_parameters, require_count, require_shape
+from jaxridge._checks import is_traced, poison, read_parameters, require_count, require_shape
+from jaxridge._quadrature import (
+    Edges,
+    Points,
+    Rule,
+    concretely,
+    even_edges,
+    normalised,
+    points_in,
+    resolve,
+)
 from jaxridge._results import hidden_field, pytree, set_fields, static_field
 
-_NODES_PER_PANEL = 16
-# Far enough out for the moments of ξ⁸⁰.
+# Far enough out for the moments of ξ⁸⁰. Models that need more extend it.
 _NORMAL_REACH = 14.0
 _SAMPLING_CELLS = 2**14
+# Even cells are sampled from if no probability is off by more than this.
+_SAMPLING_ERROR = 2e-4
 
 
 def as_pytree_function(name: str, fn: Any) -> Callable[..., Array]:
@@ -25,13 +37,36 @@ def as_pytree_function(name: str, fn: Any) -> Callable[..., Array]:
     return Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
 
 
-@jax.jit(static_argnums=(2, 3))
-def _panels(low: Any, high: Any, panels: int, dtype: Any) -> tuple[Array, Array]:
-    """Composite Gauss–Legendre, which also copes with a kink. The weights sum to one."""
-    nodes, weights = np.polynomial.legendre.leggauss(_NODES_PER_PANEL)
-    centred = ((2 * np.arange(panels)[:, None] + 1 + nodes) / panels - 1).ravel()
-    mass = jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
-    return (low + high) / 2 + (high - low) / 2 * jnp.asarray(centred, dtype), mass
+@jax.jit
+def _inside(points: Points, low: Array, high: Array) -> Array:
+    """Nodes that never round to an end, where a function may be infinite."""
+    nodes = points.between(low, high)
+    frozen, low, high = lax.stop_gradient((nodes, low, high))
+    return nodes + (jnp.clip(frozen, jnp.nextafter(low, high), jnp.nextafter(high, low)) - frozen)
+
+
+@jax.jit
+def _normal_at(points: Points, mass: Array, mean: Array, std: Array) -> tuple[Array, Array]:
+    z = _NORMAL_REACH * (points.anchor + points.offset)
+    return mean + std * z, normalised(mass, jnp.exp(-(z**2) / 2))
+
+
+class Refinable:
+    """A law that can be integrated on any panels."""
+
+    panels: int
+    _bounded = True
+
+    def _edges(self) -> Edges:
+        return even_edges(self.panels)
+
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+        """Nodes and weights at `points_in(edges, pieces)`."""
+        raise NotImplementedError
+
+    def _plain_rule(self) -> tuple[Array, Array]:
+        nodes, weights = self._at(self._edges(), 0)
+        return nodes, weights.ravel()
 
 
 def _read_scalars(**given: Any) -> dict[str, Any]:
@@ -49,8 +84,10 @@ def _read_interval(low: Any, high: Any, panels: int) -> dict[str, Any]:
 
 
 @pytree
-class Uniform:
+class Uniform(Refinable):
     """ξ uniform on [low, high], integrated with 16 nodes in each of `panels` pieces.
+
+    A model halves those panels wherever its functions need it.
 
     >>> nodes, weights = ridge.models.Uniform(0, 2).quadrature()
     >>> print(f"{weights @ nodes:.4f}")
@@ -78,12 +115,16 @@ class Uniform:
         >>> ridge.models.Uniform(0, 2).quadrature()[0].shape
         (512,)
         """
-        return _panels(self.low, self.high, self.panels, self.low.dtype)
+        return self._plain_rule()
+
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+        points, mass = points_in(edges, pieces, self.low.dtype)
+        return _inside(points, self.low, self.high), jax.device_put(mass)
 
 
 @pytree
-class Normal:
-    """ξ normal, integrated over 14 standard deviations either way.
+class Normal(Refinable):
+    """ξ normal, integrated over 14 standard deviations either way, or more if a model needs it.
 
     >>> nodes, weights = ridge.models.Normal(0, 2).quadrature()
     >>> print(f"{weights @ nodes**2:.4f}")
@@ -93,6 +134,7 @@ class Normal:
     mean: Array
     std: Array
     panels: int = static_field(repr=False)
+    _bounded = False
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0, *, panels: int = 56) -> None:
         set_fields(
@@ -113,16 +155,44 @@ class Normal:
         >>> ridge.models.Normal(0, 2).quadrature()[0].shape
         (896,)
         """
-        z, weights = _panels(-_NORMAL_REACH, _NORMAL_REACH, self.panels, self.mean.dtype)
-        weights *= jnp.exp(-(z**2) / 2)
-        return self.mean + self.std * z, weights / weights.sum()
+        return self._plain_rule()
+
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+        return _normal_at(*points_in(edges, pieces, self.mean.dtype), self.mean, self.std)
+
+
+@jax.jit
+def _middles(edges: Array) -> Array:
+    return edges[1:] / 2 + edges[:-1] / 2
+
+
+@jax.jit
+def _cumulative(heights: Array, widths: Array) -> Array:
+    heights = heights.astype(widths.dtype)
+    below = jnp.pad(jnp.cumsum(heights / lax.stop_gradient(heights.max()) * widths), (1, 0))
+    return below / below[-1]
+
+
+@jax.jit(static_argnames="n")
+def _draw(key: Array, even: tuple, fine: tuple | None, converged: Array, n: int) -> Array:
+    """Invert a distribution function, given as `(edges, cumulative)` on even and on fine cells."""
+    u = jax.random.uniform(key, (n,), even[0].dtype)
+    xi = jnp.interp(u, *even[::-1])
+    if fine is not None:
+        # By position in the support, since `interp` takes very short steps for none.
+        span = even[0][-1] - even[0][0]
+        error = jnp.abs(jnp.interp(fine[0] / span, even[0] / span, even[1]) - fine[1])
+        xi = jnp.where((error <= _SAMPLING_ERROR).all(), xi, jnp.interp(u, *fine[::-1]))
+    smooth = (jnp.abs(jnp.diff(even[1], 2)) <= 8 * _SAMPLING_ERROR).all()
+    return poison(xi, converged | smooth)
 
 
 @pytree
-class Density:
+class Density(Refinable):
     """ξ with any density on [low, high]; `pdf` need not be normalised.
 
-    Samples come from a histogram of the density with 16,384 cells.
+    The `panels` are halved wherever `pdf` needs it. Samples come from a histogram of the density
+    with 16,384 even cells, or with cells that follow the panels if those are too coarse.
 
     >>> nodes, weights = ridge.models.Density(lambda xi: xi, 0, 3).quadrature()
     >>> print(f"{weights @ nodes:.4f}")
@@ -133,11 +203,37 @@ class Density:
     low: Array
     high: Array
     panels: int = static_field(repr=False)
+    edges: Edges = static_field(repr=False)
 
     def __init__(
         self, pdf: Callable[[Array], Array], low: Any, high: Any, *, panels: int = 32
     ) -> None:
         set_fields(self, pdf=as_pytree_function("pdf", pdf), **_read_interval(low, high, panels))
+        set_fields(self, edges=even_edges(panels))
+        # Now, since the density may be traced when it is used. Any fault is reported then.
+        with suppress(Exception):
+            if (rule := self._rule()).converged():
+                set_fields(self, edges=rule.edges)
+
+    def _edges(self) -> Edges:
+        return self.edges
+
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+        points, mass = points_in(edges, pieces, self.low.dtype)
+        nodes = _inside(points, self.low, self.high)
+        return nodes, normalised(mass, self._heights(nodes))
+
+    def _heights(self, xi: Array) -> Array:
+        return jnp.broadcast_to(self.pdf(xi), xi.shape)
+
+    def _rule(self) -> Rule:
+        return resolve(self, self.edges, f=lambda xi: xi)
+
+    def _histogram(self, edges: Edges, cells: int) -> tuple[Array, Array]:
+        """The ends of `cells`, shared evenly between the panels, and the probability below each."""
+        ends = np.interp(np.linspace(0, len(edges) - 1, cells + 1), np.arange(len(edges)), edges)
+        xi = Points.of(ends, 0, self.low.dtype).between(self.low, self.high)
+        return xi, _cumulative(self._heights(_middles(xi)), np.diff(ends).astype(xi.dtype))
 
     def sample(self, key: Array, n: int) -> Array:
         """n draws of ξ, `(n,)`.
@@ -145,18 +241,20 @@ class Density:
         >>> ridge.models.Density(jnp.exp, 0, 3).sample(key, 30).shape
         (30,)
         """
-        edges = jnp.linspace(self.low, self.high, _SAMPLING_CELLS + 1)
-        cumulative = jnp.pad(jnp.cumsum(self.pdf((edges[1:] + edges[:-1]) / 2)), (1, 0))
-        return jnp.interp(
-            jax.random.uniform(key, (n,), edges.dtype), cumulative / cumulative[-1], edges
-        )
+        rule = self._rule()
+        if not is_traced(rule.error):
+            rule.checked("pdf")
+        with concretely():
+            even = self._histogram((-1, 1), _SAMPLING_CELLS)
+            narrow = np.diff(rule.edges).min() < 2 / 32
+            fine = self._histogram(rule.edges, 4 * _SAMPLING_CELLS) if narrow else None
+        return _draw(key, even, fine, rule.converged(), n)
 
     def quadrature(self) -> tuple[Array, Array]:
-        """Nodes, and weights that sum to one: `(16 · panels,)` each.
+        """Nodes, and weights that sum to one: `(16 · panels,)` each, or more if `pdf` needs them.
 
         >>> ridge.models.Density(jnp.exp, 0, 3).quadrature()[0].shape
         (512,)
         """
-        nodes, weights = _panels(self.low, self.high, self.panels, self.low.dtype)
-        weights *= self.pdf(nodes)
-        return nodes, weights / weights.sum()
+        rule = self._rule().checked("pdf")
+        return jax.device_put((rule.nodes, rule.weights))

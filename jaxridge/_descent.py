@@ -8,6 +8,7 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxridge._branching import tied_to
 from jaxridge._linalg import epsilon
 from jaxridge._optimizers import bracketed_secant, cautious_lbfgs
 from jaxridge._scan import Search, Valley
@@ -47,11 +48,11 @@ class _Rules(NamedTuple):
             chosen = bracketed_secant(*map(search.unravel, self.valley.bracket))
         return optax.with_extra_args_support(cautious_lbfgs() if chosen is None else chosen)
 
-    def scaled(self, value: Array) -> Array:
+    def scaled(self, value: Array, stopped: Array) -> Array:
         """The loss that the optimiser sees."""
         change = jnp.nan_to_num((value - self.valley.loss) / self.valley.curvature, nan=jnp.inf)
-        # A problem without any finite loss must not hold up the line searches of its batch.
-        return jnp.where(jnp.isfinite(self.valley.loss), change, 0).sum()
+        # A problem that has stopped, perhaps at a NaN, must not hold up the others' line searches.
+        return jnp.where(stopped, 0, change).sum()
 
     def inward(self, position: Array, slope: Array) -> Array:
         blocked = ((position <= self.low) & (slope > 0)) | ((position >= self.high) & (slope < 0))
@@ -108,11 +109,12 @@ def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Ar
     rules = _Rules(search, valley, low, high)
     optimizer = rules.optimizer()
 
-    def value_fn(lam: Any) -> Array:
+    def value_fn(stopped: Array, lam: Any) -> Array:
         position = ravel_pytree(lam)[0]
+        position = jnp.where(stopped, lax.stop_gradient(position), position)
         # Unlike `clip`, this keeps the whole slope on a bound.
         inside = jnp.where(position < low, low, jnp.where(position > high, high, position))
-        return rules.scaled(search.objective(inside, prepared))
+        return rules.scaled(search.objective(inside, prepared), stopped)
 
     def step(state: Descent) -> Descent:
         position = state.position
@@ -121,15 +123,16 @@ def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Ar
         state = _with_path(state, jnp.exp(search.per_problem(jnp.mean, position)), value)
         state = rules.judge(state, value, slope)
         slope = jnp.where(state.stopped, 0, slope)
+        stopped = state.stopped
         grad, at = search.unravel(slope), search.unravel(position)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats
             change, optimizer_state = optimizer.update(
                 grad,
                 state.optimizer_state,
                 at,
-                value=rules.scaled(value),
+                value=rules.scaled(value, stopped),
                 grad=grad,
-                value_fn=value_fn,
+                value_fn=lambda lam: value_fn(stopped, lam),
             )
         target = jnp.clip(position + ravel_pytree(change)[0], low, high)
         return state._replace(
@@ -152,5 +155,7 @@ def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Ar
         path=(path, path),
     )
     return lax.while_loop(
-        lambda state: (state.step < search.max_steps) & ~state.stopped.all(), step, initial
+        lambda state: (state.step < search.max_steps) & ~state.stopped.all(),
+        step,
+        tied_to(low, initial),
     )

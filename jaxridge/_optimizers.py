@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
+
+from jaxridge._branching import tied_to
 
 # The longest step in log λ. Longer ones land on the plateaus at either end, and stall there.
 _LONGEST_STEP = 2.0
+# A step shrinks by this, this often at most, until it gains this share of what its slope promises.
+_SHRINK, _MOST_RETREATS, _ENOUGH_GAIN = 0.4, 12, 1e-4
 
 
 class _SecantState(NamedTuple):
@@ -38,6 +42,25 @@ def bracketed_secant(low: Array, high: Array) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
+def _backtrack(step: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    """Armijo's line search. That of optax cannot run inside `shard_map`."""
+    value, slope = extra["value"], optax.tree.vdot(step, extra["grad"])
+
+    def unfinished(trial: tuple) -> Array:
+        tries, _, excess = trial
+        return ~(excess <= 0) & (tries <= _MOST_RETREATS)
+
+    def retreat(trial: tuple) -> tuple:
+        tries, rate, _ = trial
+        rate = jnp.where(tries > 0, _SHRINK * rate, rate)
+        reached = extra["value_fn"](optax.tree.add_scale(params, rate, step))
+        return tries + 1, rate, reached - value - _ENOUGH_GAIN * rate * slope
+
+    first = jnp.zeros((), jnp.int32), jnp.ones_like(value), jnp.full_like(value, jnp.inf)
+    _, rate, excess = lax.while_loop(unfinished, retreat, tied_to(value, first))
+    return optax.tree.scale(jnp.where(jnp.isfinite(excess), rate, 0), step), state
+
+
 def cautious_lbfgs() -> optax.GradientTransformation:
     def shorten(step: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         longest = jnp.stack([jnp.abs(x).max() for x in jax.tree.leaves(step)]).max()
@@ -47,11 +70,8 @@ def cautious_lbfgs() -> optax.GradientTransformation:
             lambda x: sign * x / jnp.maximum(1, longest / _LONGEST_STEP), step
         ), state
 
-    search = optax.scale_by_backtracking_linesearch(
-        12, decrease_factor=0.4, increase_factor=jnp.inf
-    )
     return optax.chain(
         optax.lbfgs(1.0, memory_size=20, linesearch=None),
         optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), shorten),
-        search,
+        optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), _backtrack),
     )

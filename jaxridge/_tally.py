@@ -12,8 +12,8 @@ from jaxridge._checks import cast, is_traced
 from jaxridge._host import on_cpu
 from jaxridge._results import hidden_field, pytree, summary
 
-# A float32's bits, read as an integer, are a piecewise linear logarithm. A value's bin is the
-# same logarithm of its distance from the pivot in those units, with 16 bins to a doubling. So
+# A float's bits, read as an integer, are a piecewise linear logarithm. A value's bin is the same
+# logarithm of its distance from the pivot in float32 steps, with 16 bins to a doubling. So
 # bins are finest where most values are, yet reach any heavy tail.
 _FINEST = 256
 _SHIFT = 19
@@ -23,13 +23,34 @@ BINS = 2 * _BINS_EACH_SIDE
 _DISTANCES = ((_FIRST + np.arange(_BINS_EACH_SIDE + 1, dtype=np.int32)) << _SHIFT).view(
     np.float32
 ) - _FINEST
-_EDGES = np.clip(np.concatenate([-_DISTANCES[:0:-1], _DISTANCES]), -(2.0**31) + 256, 2.0**31 - 256)
-# Rounding the pivot to ten bits makes it the same from run to run.
-_PIVOT_MASK = -(1 << 13)
+_EDGES = np.concatenate([-_DISTANCES[:0:-1], _DISTANCES])
+# Rounding the pivot to this many bits makes it the same from run to run.
+_PIVOT_BITS = 10
 
 
-def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.int32)
+def _bits(x: Any) -> Array:
+    """In the order of the values, with all that are negative at zero."""
+    return jnp.maximum(
+        lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"i{x.dtype.itemsize}")), 0
+    )
+
+
+def _rounded_down(bits: Array, kept: int, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(bits & -(1 << (jnp.finfo(dtype).nmant - kept)), dtype)
+
+
+def _step(x: Array) -> float:
+    """How many steps of x's precision make one of float32."""
+    return 2.0 ** (jnp.finfo(x.dtype).nmant - np.finfo(np.float32).nmant)
+
+
+def _origin(pivot: Array) -> Array:
+    """The bits that distances are measured from. Zero is too far from any float64."""
+    return _bits(jnp.where(pivot > 0, pivot, float(np.finfo(np.float32).tiny)))
+
+
+def _distance(bits: Array, pivot: Array) -> Array:
+    return (bits - _origin(pivot)).astype(jnp.float32) / _step(pivot)
 
 
 def _bin_at(distance: Array) -> Array:
@@ -58,7 +79,7 @@ class Tally:
     count: Array
     min: Array
     max: Array
-    # Near the median. Sums are of deviations from it, relative to it, so they cancel little.
+    # Near the median. Sums are of deviations from it, in `_unit`s, so they cancel little.
     pivot: Array = hidden_field()
     sums: Array = hidden_field()  # (two parts, first and second power, cells...)
     histogram: Array = hidden_field()  # (cells..., bins), with no bins if quantiles are off
@@ -79,7 +100,8 @@ class Tally:
         >>> tally.mean.shape
         (2, 1)
         """
-        return self.pivot + _unit(self.pivot) * self._moments()[1]
+        unit = _unit(self.pivot, self.max)
+        return (self.pivot / unit + self._moments()[1]) * unit
 
     @property
     def std(self) -> Array:
@@ -91,7 +113,7 @@ class Tally:
         """
         n, first, second = self._moments()
         return (
-            _unit(self.pivot)
+            _unit(self.pivot, self.max)
             * safe_sqrt(second - first**2)
             * jnp.sqrt(n / jnp.where(n > 1, n - 1, jnp.nan))
         )
@@ -131,14 +153,25 @@ class Tally:
         return _quantile(self, q)
 
 
-def _unit(pivot: Array) -> Array:
-    return jnp.where(pivot > 0, pivot, 1)
+def _unit(pivot: Array, largest: Array) -> Array:
+    """A power of two near the largest value, in which no sum overflows. It has an inverse."""
+    tiny = jnp.asarray(jnp.finfo(pivot.dtype).tiny)
+    bits = jnp.clip(jnp.maximum(_bits(pivot), _bits(largest)), _bits(tiny), _bits(1 / tiny))
+    return _rounded_down(bits, 0, pivot.dtype)
+
+
+def _sums_in(unit: Array, tally: Tally) -> Array:
+    ratio = _unit(tally.pivot, tally.max) / unit
+    return tally.sums * jnp.stack([ratio, ratio**2])[None]
 
 
 def empty_tally(pilot: Array, quantiles: bool) -> Tally:
     """`pilot` holds a few draws of the values."""
-    middle = _bits(jnp.sort(pilot, axis=0)[len(pilot) // 2]) & _PIVOT_MASK
-    pivot = jnp.minimum(lax.bitcast_convert_type(middle, jnp.float32), 1e38).astype(pilot.dtype)
+    ordered = jnp.sort(_bits(pilot), axis=0)
+    middle = ordered[len(pilot) // 2]
+    largest = _bits(jnp.asarray(jnp.finfo(pilot.dtype).max))
+    bits = jnp.minimum(jnp.where(middle > 0, middle, ordered[-1]), largest)
+    pivot = _rounded_down(bits, _PIVOT_BITS, pilot.dtype)
     sums = jnp.zeros((2, 2, *pivot.shape), pivot.dtype)
     histogram = jnp.zeros((*pivot.shape, BINS * quantiles), jnp.int32)
     return Tally(jnp.zeros((), jnp.int32), pivot + jnp.inf, pivot - jnp.inf, pivot, sums, histogram)
@@ -146,32 +179,35 @@ def empty_tally(pilot: Array, quantiles: bool) -> Tally:
 
 def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
     """Draws that are not `real` repeat a real one, or are absent from a device altogether."""
-    flat, pivot = values.reshape(len(values), -1), tally.pivot.reshape(1, -1)
-    deviations = (flat - pivot) * (1 / _unit(pivot)) * real.astype(flat.dtype)[:, None]
+    largest = jnp.maximum(tally.max, values.max(0))
+    unit = _unit(tally.pivot, largest)
+    flat, pivot, scale = values.reshape(len(values), -1), tally.pivot.ravel(), 1 / unit.ravel()
+    deviations = (flat * scale[None] - (pivot * scale)[None]) * real.astype(flat.dtype)[:, None]
     sums = jnp.stack([deviations.sum(0), (deviations**2).sum(0)]).reshape(tally.sums.shape[1:])
     histogram = tally.histogram
     if histogram.size:
-        firsts = BINS * jnp.arange(pivot.size, dtype=jnp.int32)
+        # By cell and bin, since one int32 cannot index every bin of a large grid.
+        def count(counts: Array, draws: Array, real: Array) -> Array:
+            bins = _bin_at(_distance(_bits(draws), pivot[None]))
+            cells = jnp.arange(len(pivot), dtype=jnp.int32)[None]
+            return counts.at[cells, bins].add(
+                real[:, None], mode="promise_in_bounds", wrap_negative_indices=False
+            )
 
-        # Draw by draw: the places then stay in cache, and no two of them collide.
-        def count(counts: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
-            places = firsts + _bin_at((_bits(draw[0]) - _bits(pivot[0])).astype(jnp.float32))
-            return counts.at[places].add(
-                draw[1], mode="promise_in_bounds", wrap_negative_indices=False
-            ), None
-
-        draws = flat, real.astype(jnp.int32)
+        counts, ones = histogram.reshape(-1, BINS), real.astype(jnp.int32)
         if on_cpu():
-            histogram = lax.scan(count, histogram.ravel(), draws)[0].reshape(histogram.shape)
+            # Draw by draw: the places then stay in cache, and no two of them collide.
+            draws = flat[:, None], ones[:, None]
+            counts = lax.scan(lambda counts, draw: (count(counts, *draw), None), counts, draws)[0]
         else:
-            places = firsts[None] + _bin_at((_bits(flat) - _bits(pivot)).astype(jnp.float32))
-            histogram = histogram.ravel().at[places].add(draws[1][:, None]).reshape(histogram.shape)
+            counts = count(counts, flat, ones)
+        histogram = counts.reshape(histogram.shape)
     return Tally(
         tally.count + real.sum(dtype=jnp.int32),
         jnp.minimum(tally.min, values.min(0)),
-        jnp.maximum(tally.max, values.max(0)),
+        largest,
         tally.pivot,
-        _add_exactly(tally.sums, sums),
+        _add_exactly(_sums_in(unit, tally), sums),
         histogram,
     )
 
@@ -179,16 +215,15 @@ def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
 @jax.jit
 def merge_tallies(first: Tally, second: Tally) -> Tally:
     """Where the pivots differ, the second tally is moved to the first one's."""
-    unit = _unit(first.pivot)
-    ratio, shift = _unit(second.pivot) / unit, (second.pivot - first.pivot) / unit
-    linear, square = second.sums.sum(0)
+    extremes = jnp.minimum(first.min, second.min), jnp.maximum(first.max, second.max)
+    unit = _unit(first.pivot, extremes[1])
+    shift = second.pivot / unit - first.pivot / unit
+    linear, square = _sums_in(unit, second).sum(0)
     n = second.count.astype(unit.dtype)
-    moved = jnp.stack(
-        [ratio * linear + n * shift, ratio**2 * square + 2 * ratio * shift * linear + n * shift**2]
-    )
+    moved = jnp.stack([linear + n * shift, square + 2 * shift * linear + n * shift**2])
     histogram = first.histogram
     if histogram.size:
-        offset = (_bits(second.pivot) - _bits(first.pivot)).astype(jnp.float32).reshape(-1, 1)
+        offset = _distance(_origin(second.pivot), first.pivot).reshape(-1, 1)
         bins = _bin_at((_EDGES[None, 1:] / 2 + _EDGES[None, :-1] / 2) + offset)
         cells = jnp.arange(len(offset), dtype=jnp.int32)[:, None]
         histogram = (
@@ -197,12 +232,11 @@ def merge_tallies(first: Tally, second: Tally) -> Tally:
             .add(second.histogram.reshape(-1, BINS))
             .reshape(histogram.shape)
         )
-    extremes = jnp.minimum(first.min, second.min), jnp.maximum(first.max, second.max)
     return Tally(
         first.count + second.count,
         *extremes,
         first.pivot,
-        _add_exactly(first.sums, moved),
+        _add_exactly(_sums_in(unit, first), moved),
         histogram,
     )
 
@@ -210,7 +244,7 @@ def merge_tallies(first: Tally, second: Tally) -> Tally:
 @jax.jit
 def _quantile(tally: Tally, q: Array) -> Array:
     counts = tally.histogram.reshape(-1, BINS)
-    up_to, pivot = jnp.cumsum(counts, axis=1, dtype=jnp.int32), _bits(tally.pivot).ravel()
+    up_to, pivot = jnp.cumsum(counts, axis=1, dtype=jnp.int32), _origin(tally.pivot).ravel()
     low, high = lax.stop_gradient((tally.min.ravel(), tally.max.ravel()))
 
     def order_statistic(rank: Array) -> Array:
@@ -219,9 +253,11 @@ def _quantile(tally: Tally, q: Array) -> Array:
         inside, through = (jnp.take_along_axis(x, bins[:, None], 1)[:, 0] for x in (counts, up_to))
         share = ((rank - through + inside).astype(jnp.float32) + 0.5) / inside.astype(jnp.float32)
         edges = jnp.asarray(_EDGES)
-        distance = (edges[bins] * (1 - share) + edges[bins + 1] * share).astype(jnp.int32)
-        bits = pivot + jnp.clip(distance, -pivot, _bits(high) - pivot)
-        value = jnp.clip(lax.bitcast_convert_type(bits, jnp.float32).astype(low.dtype), low, high)
+        distance = (edges[bins] * (1 - share) + edges[bins + 1] * share) * _step(low)
+        reach = jnp.iinfo(pivot.dtype).max * (1 - 2.0**-20)
+        steps = jnp.clip(distance, -reach, reach).astype(pivot.dtype)
+        bits = pivot + jnp.clip(steps, -pivot, _bits(high) - pivot)
+        value = jnp.clip(lax.bitcast_convert_type(bits, low.dtype), low, high)
         return jnp.where(rank == 0, low, jnp.where(rank >= tally.count - 1, high, value))
 
     def one(q: Array) -> Array:

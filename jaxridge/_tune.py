@@ -10,12 +10,15 @@ import numpy as np
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.interpreters.ad import zeros_like_aval
 
 from jaxridge._autodiff import jvp_of_perturbed
-from jaxridge._checks import as_array, is_traced, require_count, working_dtype
+from jaxridge._branching import tied_to
+from jaxridge._checks import as_array, is_traced, poison, require_count, working_dtype
 from jaxridge._descent import descend
 from jaxridge._linalg import epsilon
-from jaxridge._loss import Loss, trace_loss
+from jaxridge._loss import split, steps_within
+from jaxridge._program import Program, trace
 from jaxridge._results import hidden_field, pytree
 from jaxridge._scan import SCAN, Search, points_between, scan
 
@@ -68,7 +71,8 @@ def tune(
 
     `init` may be any pytree of positive values. The scan then tries a common factor, so the
     minimum is local. If `init` is an array and the loss has its shape, each entry is a problem of
-    its own, scanned and reported separately. `bounds` are scalars or shaped like `init`.
+    its own, scanned and reported separately: one whose loss is never finite gets NaN and has not
+    converged. `bounds` are scalars or shaped like `init`.
 
     >>> design = ridge.factor(X)
     >>> best = ridge.tune(lambda lam: ridge.loo(design, y + X[:, 0] ** 2, lam))
@@ -77,7 +81,13 @@ def tune(
     """
     init = _read_init(init)
     low, high = _read_bounds(bounds, init)
-    program, closure, shape = trace_loss(loss, init)
+    program, closure = trace(loss, init)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Inside `shard_map`, λ differs between devices wherever the loss or a bound does.
+        results = [zeros_like_aval(x.aval) for x in program.outputs]
+        init, low, high = tied_to((results, init, low, high), (init, low, high))
+        program, closure = trace(loss, init)
+    shape = program.out
     separate = isinstance(init, jax.Array) and getattr(shape, "shape", None) == init.shape
     if not separate and getattr(shape, "shape", None) != ():
         raise ValueError(
@@ -88,39 +98,40 @@ def tune(
     points = None if bounds is None else points_between(low, high)
     # A user's optimiser may hold a tracer or changing state, so its search is not kept.
     run = (_kept_search if optimizer is None else _search)(
-        program, shape, separate, points, optimizer, require_count("max_steps", max_steps)
+        program, separate, points, optimizer, require_count("max_steps", max_steps)
     )
     result = run(closure, init, low, high)
-    if not is_traced(result) and not np.isfinite(result.loss).all():
+    if not is_traced(result) and not np.isfinite(result.loss).any():
         raise ValueError("loss is not finite at any lam that was scanned")
     return result
 
 
 def _search(
-    loss: Loss,
-    shape: jax.ShapeDtypeStruct,
+    loss: Program,
     separate: bool,
     points: int | None,
     optimizer: optax.GradientTransformation | None,
     max_steps: int,
 ) -> Callable[..., Tuned]:
     """What the loss closes over is an argument, so neither compiled in nor hidden from `grad`."""
-    prepare, finish = loss.split()
+    shape = loss.out
 
     @jax.jit
     def run(closure: list, init: Any, low: Array, high: Array) -> Tuned:
         start, unravel = ravel_pytree(init)
+        prepared, finish = split(loss, closure, init)
 
+        @jax.jit
         def objective(position: Array, prepared: list) -> Array:
-            value = finish(*prepared, *jax.tree.leaves(unravel(jnp.exp(position))))
+            value = finish(prepared, unravel(jnp.exp(position)))
             return jnp.ravel(value).astype(position.dtype)
 
-        forward = separate and loss.has_forward_mode()
+        forward = separate and _has_forward_mode(lambda at: objective(at, prepared), start)
         search = Search(
             objective, unravel, separate, forward, points, optimizer, max_steps, epsilon(shape)
         )
         ends = jnp.log(low), jnp.log(high)
-        position, value, report = _differentiable(search)(prepare(*closure), jnp.log(start), *ends)
+        position, value, report = _differentiable(search)(prepared, jnp.log(start), *ends)
         lam = jnp.select([position == end for end in ends], [low, high], jnp.exp(position))
         converged, at_bound, steps, history = report
         value, converged, at_bound = (x.reshape(shape.shape) for x in (value, converged, at_bound))
@@ -132,6 +143,12 @@ def _search(
 
 
 _kept_search = lru_cache(maxsize=_SEARCHES_KEPT)(_search)
+
+
+def _has_forward_mode(fn: Callable[[Array], Array], x: Array) -> bool:
+    """Forward mode leaves a `custom_lin` wherever it meets a `custom_vjp`, even inside a rule."""
+    traced = jax.make_jaxpr(lambda x: jax.jvp(fn, (x,), (x,)))(x)
+    return all(step.primitive.name != "custom_lin" for step in steps_within(traced.jaxpr))
 
 
 def _read_init(init: Any) -> Any:
@@ -191,9 +208,12 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
 
     @partial(solve.defjvp, symbolic_zeros=True)
     def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        prepared, _, low, high = primals
+        prepared, start, low, high = primals
         position, _, report = result = solve(*primals)
-        pinned = (position <= low) | (position >= high)
+        # A NaN from a problem without a solution would reach the derivatives of the others.
+        lost = jnp.isnan(position)
+        position = jnp.where(lost, start, position)
+        pinned = (position <= low) | (position >= high) | lost
 
         def held(
             prepared: list, _: Array, new_low: Array, new_high: Array
@@ -219,6 +239,7 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
                 pinned[:, None] | pinned[None], identity, jax.jacfwd(slope)(position)
             )
             moved = jnp.linalg.solve(hessian, pushed)
-        return result, (carried - moved, change, jax.tree.map(jnp.zeros_like, report))
+        shift, change = poison((carried - moved, change), ~lost.all())
+        return result, (shift, change, jax.tree.map(jnp.zeros_like, report))
 
     return solve

@@ -7,18 +7,23 @@ for every draw. Those here are pytrees, so derivatives reach their parameters.
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxridge import _centring
 from jaxridge._arguments import require_targets
 from jaxridge._autodiff import safe_sqrt
 from jaxridge._basis_models import Additive, Multiplicative, Polynomial, Powers
 from jaxridge._centring import centre_at
 from jaxridge._checks import (
+    as_array,
     checked,
+    is_traced,
     poison,
     read_parameters,
     require_axes,
@@ -28,6 +33,7 @@ from jaxridge._checks import (
 from jaxridge._densities import Density, Normal, Uniform
 from jaxridge._linalg import matmul
 from jaxridge._moments import Moments
+from jaxridge._offsets import exact_product, remainder_of, rows_near_origin
 from jaxridge._products import gram
 from jaxridge._results import hidden_field, pytree, set_fields
 from jaxridge._root import Root, is_covariance
@@ -45,6 +51,11 @@ __all__ = [
     "Table",
     "Uniform",
 ]
+
+# Within this many standard deviations of zero, an offset costs no digits worth saving.
+_NEAR_ZERO = 16
+# Under `jit`, so that its derivative rule is traced once.
+_relu = jax.jit(jax.nn.relu)
 
 
 def _read_linear(coef: Any, noise_var: Any, **others: Any) -> dict[str, Any]:
@@ -64,14 +75,39 @@ def _root_of(cov_x: Array) -> Array:
     return poison(covariance_root(cov_x), is_covariance(cov_x))
 
 
+def _deviations(key: Array, root: Array, n: int) -> Array:
+    z = jax.random.normal(jax.random.split(key)[0], (n, len(root)), root.dtype)
+    return z * root[None] if root.ndim == 1 else matmul(z, root)
+
+
 @jax.jit(static_argnames="n")
 def _sample_linear(
     key: Array, coef: Array, noise_var: Array, mean_x: Array, root: Array, n: int
 ) -> tuple[Array, Array, Array]:
-    own_key, noise_key = jax.random.split(key)
-    z = jax.random.normal(own_key, (n, len(coef)), coef.dtype)
-    X = mean_x[None] + (z * root[None] if root.ndim == 1 else matmul(z, root))
-    return with_noise(noise_key, X, matmul(X, coef), noise_var)
+    X = mean_x[None] + _deviations(key, root, n)
+    return with_noise(jax.random.split(key)[1], X, matmul(X, coef), noise_var)
+
+
+def _remainders_of_means(given: tuple[Any, Any], mean: Array, cov: Array) -> tuple | None:
+    """What rounding took from the means of x and y, or None if x lies near zero anyway."""
+    coef, mean_x = as_array("coef", given[0]), as_array("mean_x", given[1])
+    x, y = np.zeros(len(coef)), np.zeros(coef.shape[1:])
+    if not is_traced(mean_x):
+        exact = np.broadcast_to(np.asarray(mean_x, float), len(coef))
+        known = np.asarray(0 if is_traced(cov) else cov)
+        variance = np.diagonal(known) if known.ndim == 2 else known
+        if (np.abs(exact) <= _NEAR_ZERO * np.sqrt(variance)).all():
+            return None
+        x = exact - exact.astype(mean.dtype)
+        if not is_traced(coef):
+            wide = np.asarray(coef, float)
+            y = exact @ (wide - wide.astype(mean.dtype))
+    return jnp.asarray(x, mean.dtype), jnp.asarray(y, mean.dtype)
+
+
+def _plain_tables(model: Any, key: Array, n: int) -> tuple[_centring.Table, _centring.Table]:
+    X, _, mean = model.sample(key, n)
+    return _centring.Table(X), _centring.Table(mean)
 
 
 @pytree
@@ -89,6 +125,7 @@ class Linear:
     noise_var: Array
     mean_x: Array = hidden_field()
     root: Array = hidden_field()  # of cov_x: a diagonal, or upper triangular
+    remainders: tuple[Array, Array] | None = hidden_field()
 
     def __init__(
         self, coef: Any, noise_var: Any = 0.0, *, cov_x: Any = 1.0, mean_x: Any = 0.0
@@ -100,6 +137,22 @@ class Linear:
         require_shape("mean_x", mean.shape, [(), (p,)], reason)
         root = _root_of(cov_x=cov if cov.ndim else jnp.broadcast_to(cov, (p,)))
         set_fields(self, **values, mean_x=jnp.broadcast_to(mean, (p,)), root=root)
+        set_fields(self, remainders=_remainders_of_means((coef, mean_x), mean, cov))
+
+    def _centres(self) -> tuple[Array, Array]:
+        """The means of x and of y, each in two parts."""
+        if self.remainders is None:
+            return centre_at(self.mean_x), centre_at(matmul(self.mean_x, self.coef))
+        x, y = self.remainders
+        centre_y = exact_product(self.mean_x, self.coef).at[1].add(matmul(x, self.coef) + y)
+        return jnp.stack([self.mean_x, x]), centre_y
+
+    def _sample_tables(self, key: Array, n: int) -> tuple[_centring.Table, _centring.Table]:
+        """The `X` and `mean` of `sample`, with no digits lost to an offset."""
+        if self.remainders is None or type(self).sample is not Linear.sample:
+            return _plain_tables(self, key, n)
+        X, (centre_x, centre_y) = _deviations(key, self.root, n), self._centres()
+        return _centring.Table(X, centre_x), _centring.Table(matmul(X, self.coef), centre_y)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
@@ -122,7 +175,8 @@ class Linear:
         coef = self.coef.reshape(len(self.coef), -1)
         x = jnp.diag(self.root) if self.root.ndim == 1 else self.root
         root = Root(x, matmul(x, coef), 0 * coef[0], None, jnp.zeros_like(x), jnp.zeros_like(coef))
-        centres = centre_at(self.mean_x), centre_at(matmul(self.mean_x, coef))
+        centre_x, centre_y = self._centres()
+        centres = centre_x, centre_y.reshape(2, -1)
         noise = jnp.broadcast_to(self.noise_var, self.coef.shape[1:])
         return Moments(poison(jnp.ones((), x.dtype), (noise >= 0).all()), *centres, root, noise)
 
@@ -171,7 +225,7 @@ class RandomFeatures:
         """
         own_key, noise_key = jax.random.split(key)
         u = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
-        X = jax.nn.relu(matmul(u, self._unit_directions()))
+        X = _relu(matmul(u, self._unit_directions()))
         return with_noise(noise_key, X, matmul(u, self.coef), self.noise_var)
 
     @jax.jit
@@ -211,6 +265,8 @@ class Table:
     X: Array
     y: Array
     noise_var: Array
+    # What rounding took from `X` and from `y`, where that is not small beside their spread.
+    remainders: tuple[Array | None, Array | None] = hidden_field()
 
     def __init__(self, X: Any, y: Any, noise_var: Any = 0.0) -> None:
         values = read_parameters(X=X, y=y, noise_var=noise_var)
@@ -220,7 +276,23 @@ class Table:
         require_shape(
             "noise_var", values["noise_var"].shape, [(), shape[1:]], f"y has shape {shape}"
         )
-        set_fields(self, **values)
+        dtype = values["X"].dtype
+        remainders = remainder_of(as_array("X", X), dtype), remainder_of(as_array("y", y), dtype)
+        set_fields(self, **values, remainders=remainders)
+
+    def _rows(self, key: Array, n: int) -> Array:
+        own_key = jax.random.split(key)[0]
+        return jax.random.randint(own_key, (require_count("n", n),), 0, len(self.X), jnp.int32)
+
+    def _tables(self, rows: Array | None = None) -> tuple[_centring.Table, _centring.Table]:
+        x, y = self.remainders
+        return rows_near_origin(self.X, x, rows), rows_near_origin(self.y, y, rows)
+
+    def _sample_tables(self, key: Array, n: int) -> tuple[_centring.Table, _centring.Table]:
+        """The `X` and `mean` of `sample`, with no digits lost to an offset."""
+        if type(self).sample is not Table.sample:
+            return _plain_tables(self, key, n)
+        return self._tables(self._rows(key, n))
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
@@ -229,8 +301,7 @@ class Table:
         >>> model.sample(key, 30)[0].shape
         (30, 5)
         """
-        own_key, noise_key = jax.random.split(key)
-        rows = jax.random.randint(own_key, (require_count("n", n),), 0, len(self.X), jnp.int32)
+        rows, noise_key = self._rows(key, n), jax.random.split(key)[1]
         return with_noise(noise_key, self.X[rows], self.y[rows], self.noise_var)
 
     def moments(self) -> Moments:
@@ -240,4 +311,10 @@ class Table:
         >>> model.moments().cov_x.shape
         (5, 5)
         """
-        return Moments.from_samples(self.X, self.y, noise_var=self.noise_var)
+        X, y = self._tables()
+        moments = Moments.from_samples(X.values, y.values, noise_var=self.noise_var)
+        centre_x, centre_y = (
+            centre if origin is None else origin.reshape(centre.shape).at[1].add(centre.sum(0))
+            for centre, origin in ((moments.centre_x, X.origin), (moments.centre_y, y.origin))
+        )
+        return replace(moments, centre_x=centre_x, centre_y=centre_y)
