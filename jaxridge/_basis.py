@@ -27,13 +27,18 @@ class Basis(NamedTuple):
     # (n, k) in a dual basis. In a primal one it is W·write and not stored.
     read: Array | None
     alive: Array  # (k,): 1, or 0 for a null direction
-    stiffness: Array  # (k,): 0 for an unpenalised direction
+    # (k,): 0 for an unpenalised direction. It fits the type where its square may not.
+    root_stiffness: Array
     rounding: Array  # how far readᵀ write may be from diagonal
     free_logdet: Array  # of the unpenalised directions' Gram matrix
     # How many of the k directions neither the data nor the penalty constrains.
     undetermined: Array
     # readᵀ write, in a basis that is diagonal for a single λ alone. Otherwise it is diag(alive).
     gram: Array | None = None
+
+    @property
+    def stiffness(self) -> Array:
+        return jnp.minimum(self.root_stiffness**2, jnp.finfo(self.root_stiffness.dtype).max)
 
 
 def penalty_gram(tikhonov: Array | None, like: Array) -> Array:
@@ -107,10 +112,6 @@ def _reciprocals(values: Array) -> tuple[Array, Array]:
     return alive.astype(values.dtype), 1 / jnp.where(alive, values, smallest)
 
 
-def _stiffness(reciprocal: Array) -> Array:
-    return jnp.minimum(reciprocal**2, jnp.finfo(reciprocal.dtype).max)
-
-
 def plain_basis(
     left: Array | None, values: Array, right: Array, rounding: Array, diagonal: Array | None
 ) -> Basis:
@@ -118,7 +119,7 @@ def plain_basis(
     alive, reciprocal = _reciprocals(values)
     right = weigh(None if diagonal is None else 1 / diagonal, right * reciprocal[None])
     zero = jnp.zeros((), alive.dtype)
-    return Basis(right, left, None, alive, _stiffness(reciprocal), rounding, zero, zero)
+    return Basis(right, left, None, alive, reciprocal, rounding, zero, zero)
 
 
 def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
@@ -135,7 +136,7 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
     def with_free() -> Basis:
         norms = column_norms(Z)
         norms = unit * (norms if axes is None else column_norms(norms[:, None] * axes))
-        fixed = by_reflections(jnp.where(free[None], standard, 0), norms)
+        fixed = by_reflections(jnp.where(free[None], standard, 0), jnp.where(free, norms, 0))
         fixed_alive, fixed_reciprocal = _reciprocals(fixed.values)
         fixed_left = fixed.left * fixed_alive[None]
         penalised = jnp.where(free[None], 0, standard)
@@ -158,7 +159,7 @@ def _basis_with_free_directions(Z: Array, tikhonov: Array) -> Basis:
             svd.left,
             None,
             alive,
-            jnp.where(is_free, 0, _stiffness(reciprocal)),
+            jnp.where(is_free, 0, reciprocal),
             2 * svd.rounding,
             -2 * (fixed_alive * jnp.log(fixed_reciprocal)).sum(),
             free.astype(Z.dtype).sum() - fixed_alive.sum(),

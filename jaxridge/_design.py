@@ -12,11 +12,12 @@ from jaxridge._centring import weighted_mean
 from jaxridge._checks import poison
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._inverse import Inverse, diagonal_of
-from jaxridge._linalg import epsilon, matmul, weigh
+from jaxridge._linalg import epsilon, matmul, power_of_two, weigh
 from jaxridge._loose import Columns
 from jaxridge._problem import Problem
 from jaxridge._products import apply, gram
 from jaxridge._results import pytree
+from jaxridge._units import times_square
 
 
 class Maps(NamedTuple):
@@ -101,7 +102,7 @@ class Design:
     def columns(self) -> Columns | None:
         """None unless some could be loose."""
         tikhonov = self.problem.tikhonov
-        if tikhonov is None or not self.problem.dual:
+        if tikhonov is None or len(tikhonov) == 1 or not self.problem.dual:
             return None
         return Columns(self.rows, self.weights, tikhonov, self.basis)
 
@@ -128,6 +129,24 @@ class Design:
         """Without the n×k part of a primal basis, for a result that seldom needs it."""
         return self if self.problem.dual else replace(self, basis=self.basis._replace(span=None))
 
+    def at(self, lam: Array, count: Array | int | None = None) -> tuple["Design", Array]:
+        """The same problem with Γ in the units of X, and its a = `count`·λ, by default nλ.
+
+        Neither a nor the stiffness then leaves the range of the type. No Γ becomes one of shape
+        `(1,)`, so this design is for its own methods and not for a result to hand out.
+        """
+        roots, tikhonov = self.basis.root_stiffness, self.problem.tikhonov
+        least = jnp.where(roots > 0, roots, roots.max()).min()
+        scale = power_of_two(jnp.sqrt(least) * jnp.sqrt(roots.max()))
+        tikhonov = (jnp.ones(1, lam.dtype) if tikhonov is None else tikhonov) / scale
+        design = replace(
+            self,
+            problem=replace(self.problem, tikhonov=tikhonov),
+            basis=self.basis._replace(root_stiffness=roots / scale),
+            drift=None if self.drift is None else self.drift / scale / scale,
+        )
+        return design, (self.total if count is None else count) * times_square(lam, scale)
+
     def shares(self) -> Array:
         """Each row's share of the mean that is subtracted, `(n,)`."""
         ones = jnp.ones(len(self.rows), self.rows.dtype)
@@ -153,7 +172,7 @@ class Design:
                 escape -= weighted_mean(escape, weights)[None]
                 read -= (weights / weights.sum())[:, None] * read.sum(0)[None]
             right = matmul(self.rows.T, weigh(weights, escape))
-            right = graft(basis.right, weigh(self._softness(), right))
+            right = graft(basis.right, self._soften(right))
             write = graft(basis.span * basis.alive[None], matmul(self.rows, right))
             if not self.problem.all_penalised:
                 # As in a primal basis, so that the pencil's determinant holds their Gram matrix's.
@@ -204,17 +223,22 @@ class Design:
     def is_singular(self, a: Array) -> Array:
         """Whether XᵀWX + aΓᵀΓ is, for each `a`."""
         if self.basis.read is not None:
-            if self.problem.tikhonov is None:
+            if self.problem.tikhonov is None or self.problem.all_penalised:
                 return a == 0
-            undetermined = (self.problem.tikhonov == 0).sum() > (self.basis.stiffness == 0).sum()
+            undetermined = (self.problem.tikhonov == 0).sum() > (
+                self.basis.root_stiffness == 0
+            ).sum()
             return (a == 0) | undetermined
         null_stiffness = jnp.where(self.basis.alive == 0, self.basis.stiffness, jnp.nan)
         return (a * jnp.nanmin(null_stiffness) < epsilon(a) ** 2) | (self.basis.undetermined > 0)
 
-    def _softness(self) -> Array | None:
-        """Γ⁻² in a dual basis, with zeros in loose columns."""
-        columns = self.columns
-        return None if columns is None else columns.softness(columns.loose())
+    def _soften(self, B: Array, finely: bool = False) -> Array:
+        """Γ⁻²B in a dual basis, without loose columns or, `finely`, those free to rounding."""
+        columns, tikhonov = self.columns, self.problem.tikhonov
+        if columns is not None:
+            without = columns.unseen() < self.basis.rounding if finely else columns.loose()
+            return times_square(B, columns.reciprocals(without)[:, None])
+        return B if tikhonov is None else times_square(B, 1 / tikhonov[:, None])
 
     def _loadings(self) -> Array:
         """XᵀW·write in a dual basis, frozen. Where penalised, Γ²·right gives all its digits."""
@@ -228,21 +252,20 @@ class Design:
 
     def _outside(self, B: Array) -> tuple[Array, Array]:
         """The part of B that only the penalty acts on in a dual basis, and Γ⁻² times that part."""
-        right, loadings, columns = self.basis.right, self._loadings(), self.columns
+        right, loadings = self.basis.right, self._loadings()
         for _ in range(2):
             B -= matmul(loadings, matmul(right.T, B))
-        if columns is None:
-            return B, B
-        return B, weigh(columns.softness(columns.unseen() < self.basis.rounding), B)
+        return B, self._soften(B, finely=True)
 
     def _softened(self, maps: Maps, B: Array) -> tuple[Array, Array, Array | None]:
         """A smooth u with Γ²u − XᵀWα = B, then readᵀXu and readᵀα. Only loose columns need α."""
         columns, along = self.columns, None
         if columns is not None:
             multipliers = -columns.multipliers(B)
-            B = weigh(self._softness(), B + matmul(self.rows.T, weigh(self.weights, multipliers)))
+            B += matmul(self.rows.T, weigh(self.weights, multipliers))
             along = matmul(maps.read.T, multipliers)
-        return B, matmul(maps.read.T, matmul(self.rows, B)), along
+        soft = self._soften(B)
+        return soft, matmul(maps.read.T, matmul(self.rows, soft)), along
 
     def resolve(self, a: Array, B: Array) -> Array:
         """(XᵀWX + aΓᵀΓ)⁻¹ B as `(L, p, c)`; NaN where that matrix is singular."""

@@ -13,10 +13,12 @@ from jaxridge._basis import apply_tikhonov, penalty_gram
 from jaxridge._branching import any_in_batch, fall_back
 from jaxridge._centring import Rows
 from jaxridge._cholesky import Cholesky, cholesky, condition_limit
+from jaxridge._factor import underflows
 from jaxridge._linalg import epsilon, matmul, sqrt_or_none, weigh
 from jaxridge._problem import Problem
 from jaxridge._products import outer
 from jaxridge._stream import CrossProducts, Stream
+from jaxridge._units import unit_of
 
 
 def _refinable(x: Array) -> float:
@@ -32,16 +34,16 @@ def solve(
     careful: Callable[[], Array],
 ) -> Array:
     """`(p, q)` for the problem's `stream`. `careful` takes over if a Gram matrix is too coarse."""
-    has_free_column = jnp.asarray(False)
+    unsuited = underflows(stream)
     if problem.dual:
         if problem.tikhonov is not None and not problem.all_penalised:
             free = problem.tikhonov == 0
             problem = replace(problem, tikhonov=jnp.where(free, 1, problem.tikhonov))
-            has_free_column = free.any()
+            unsuited |= free.any()
         factor, quick = _dual(problem, stream, a)
     else:
         factor, quick = _primal(problem, stream, a, products)
-    unsafe = ((factor.condition > _refinable(a)) | has_free_column) & ~jnp.isnan(a)
+    unsafe = ((factor.condition > _refinable(a)) | unsuited) & ~jnp.isnan(a)
     return fall_back(unsafe, jax.checkpoint(careful), quick)
 
 
@@ -141,8 +143,9 @@ def _dual(problem: Problem, stream: Stream, a: Array) -> tuple[Cholesky, Callabl
             )
             return through + a * x
 
-        alpha = lax.custom_linear_solve(pencil, y, forward, backward)
-        coef = matmul(weigh(weights, alpha).T, scaled).T
+        unit = unit_of(y, 0)
+        alpha = lax.custom_linear_solve(pencil, y / unit, forward, backward)
+        coef = matmul(weigh(weights, alpha).T, scaled).T * unit
         return coef if tikhonov is None else coef / tikhonov[:, None]
 
     return factor, quick

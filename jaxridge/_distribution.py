@@ -12,12 +12,13 @@ from jaxridge._autodiff import safe_sqrt
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, is_traced, poison, require_shape
 from jaxridge._design import Design
-from jaxridge._factor import kept_in_result, read_regression, regress
+from jaxridge._factor import kept_in_result, read_regression, regress, suited_to
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import Problem
 from jaxridge._results import hidden_field, pytree, static_field
 from jaxridge._root import is_covariance
 from jaxridge._sampling import as_shape, covariance_root
+from jaxridge._units import unit_of
 
 
 @pytree
@@ -124,7 +125,8 @@ def estimator_distribution(
     require_shape(
         "noise_cov", noise.shape, [(), shape[1:], 2 * shape[1:]], f"mean has shape {shape}"
     )
-    return _distribution(X=source, mean=targets, lam=read_lam(lam, dtype), noise_cov=noise)
+    lam = read_lam(lam, dtype)
+    return _distribution(X=suited_to(source, lam), mean=targets, lam=lam, noise_cov=noise)
 
 
 @checked(undefined="noise_cov is not a covariance: it is negative, indefinite or asymmetric")
@@ -133,40 +135,45 @@ def _distribution(
 ) -> EstimatorDistribution:
     (flat, grid), targets = flat_grid(lam), mean.values.shape[1:]
     regression = regress(X, mean, flat)
-    design, maps = regression.design, regression.design.maps()
+    design, a = regression.design.at(flat)
+    maps = design.maps()
     if noise_cov.ndim == 2:
         valid = is_covariance(noise_cov)
     else:
         valid = (noise_cov >= 0).all()
         noise_cov = jnp.diag(jnp.broadcast_to(noise_cov, targets)) if targets else noise_cov
-    inverse = design.inverse(maps, poison(design.total * flat, valid))
+    inverse = design.inverse(maps, poison(a, valid))
     return EstimatorDistribution(
         inverse.between(maps.right, regression.along()).reshape(*grid, -1, *targets),
         poison(noise_cov, valid),
         inverse.after(maps.right).reshape(grid + maps.right.shape),
         design.noise_gram(maps, None),
-        kept_in_result(design, lam),
+        kept_in_result(regression.design, lam),
         len(targets),
     )
 
 
-def _spread_gain(law: EstimatorDistribution) -> Array:
-    """gain · noise_gram, also for a batch of laws."""
-    rows = law.gain.reshape(*law.noise_gram.shape[:-2], -1, law.gain.shape[-1])
-    return matmul(rows, law.noise_gram).reshape(law.gain.shape)
+def _gains(law: EstimatorDistribution) -> tuple[Array, Array, Array]:
+    """gain · noise_gram and gain with each row in its own unit, and the units. Laws may be many."""
+    units = unit_of(law.gain, -1)
+    gain = law.gain / units
+    rows = gain.reshape(*law.noise_gram.shape[:-2], -1, gain.shape[-1])
+    return matmul(rows, law.noise_gram).reshape(gain.shape), gain, units
 
 
 @jax.jit
 def _row_cov(law: EstimatorDistribution) -> Array:
-    return matmul(_spread_gain(law), law.gain.mT)
+    spread, gain, units = _gains(law)
+    return units * matmul(spread, gain.mT) * units.mT
 
 
 @jax.jit
 def _std(law: EstimatorDistribution) -> Array:
-    rows = (_spread_gain(law) * law.gain).sum(-1)
+    spread, gain, units = _gains(law)
+    rows = safe_sqrt((spread * gain).sum(-1)) * units[..., 0]
     if law.target_axes == 0:
-        return safe_sqrt(rows * law.col_cov)
-    return safe_sqrt(einsum("...p,q->...pq", rows, jnp.diagonal(law.col_cov)))
+        return rows * safe_sqrt(law.col_cov)
+    return einsum("...p,q->...pq", rows, safe_sqrt(jnp.diagonal(law.col_cov)))
 
 
 @jax.jit

@@ -1,5 +1,7 @@
 """The exact training and testing error: Theorems 3.1 and 3.3, in square-root form."""
 
+from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +14,16 @@ from jaxridge._centring import Table
 from jaxridge._checks import checked
 from jaxridge._chunks import map_penalties
 from jaxridge._design import Design
-from jaxridge._factor import Regression, read_regression, regress
+from jaxridge._factor import Regression, read_regression, regress, suited_to
 from jaxridge._inverse import Inverse, trace_of_sandwich
-from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._linalg import einsum, matmul, power_of_two, weigh
 from jaxridge._moments import Moments, require_moments
 from jaxridge._problem import Problem
 from jaxridge._products import apply
 from jaxridge._residuals import Residuals
 from jaxridge._results import pytree
 from jaxridge._root import Root
+from jaxridge._units import times_square
 
 
 @pytree
@@ -101,9 +104,30 @@ def _read(
         "test", test, source.shape[1], shape[1:], f"X has shape {source.shape} and mean {shape}"
     )
     noise = read_noise(noise_var, "mean", shape, dtype)
-    return dict(
-        X=source, mean=targets, lam=read_lam(lam, dtype), noise_var=noise, test=test.astype(dtype)
+    lam, test = read_lam(lam, dtype), test.astype(dtype)
+    return dict(X=suited_to(source, lam), mean=targets, lam=lam, noise_var=noise, test=test)
+
+
+def _in_own_units(
+    mean: Table, noise_var: Array, test: Moments
+) -> tuple[Table, Array, Moments, Array]:
+    """The same with each target of about size 1, and the units `(1, q)` that make it so."""
+    root, q = test.root, len(test.root.rest)
+    by_row = noise_var.ndim == mean.values.ndim
+    variances = root.rest, noise_var.max(0) if by_row else noise_var
+    sizes = [jnp.abs(y).reshape(-1, q).max(0) for y in (mean.values, root.y, test.centre_y)]
+    sizes += [jnp.sqrt(variance).reshape(-1) for variance in variances]
+    units = power_of_two(reduce(jnp.maximum, sizes))[None]
+
+    each = 1 / units.reshape(test.targets)
+    mean = jax.tree.map(lambda y: y * each[None], Table(mean.values, mean.origin))
+    root = root._replace(
+        y=root.y / units,
+        rest=times_square(root.rest, 1 / units[0]),
+        slack_xy=None if root.slack_xy is None else root.slack_xy / units,
     )
+    noise_var = times_square(noise_var, each[None] if by_row else each)
+    return mean, noise_var, replace(test, root=root, centre_y=test.centre_y / units), units
 
 
 class _Population(NamedTuple):
@@ -160,10 +184,10 @@ def exact_errors(
     regression: Regression, lam: Array, noise_var: Array, test: Moments
 ) -> tuple[Array, Array, Array]:
     """Training error, squared bias and variance, each `(L, q)`, for a flat grid."""
+    regression, a = regression.at(lam)
     design, y, centre_y, _ = regression
     maps, residuals, along = design.maps(), Residuals.of(regression), regression.along()
     population, origin = _tested_on(design, test, centre_y), _origin(design, centre_y)
-    a = design.total * lam
 
     def biases(a: Array) -> tuple[Array, Array]:
         x = design.inverse(maps, a).solve(along)
@@ -194,8 +218,9 @@ def _errors(
     X: Problem | Design, mean: Table, lam: Array, noise_var: Array, test: Moments
 ) -> Errors:
     flat, grid = flat_grid(lam)
-    parts = exact_errors(regress(X, mean, flat), flat, noise_var, test)
-    train, bias2, variance = (x.reshape(grid + test.targets) for x in parts)
+    mean, noise_var, scaled_test, units = _in_own_units(mean, noise_var, test)
+    parts = exact_errors(regress(X, mean, flat), flat, noise_var, scaled_test)
+    train, bias2, variance = (times_square(x, units).reshape(grid + test.targets) for x in parts)
     return assemble(train, bias2, variance, test.noise_var)
 
 
@@ -209,7 +234,8 @@ def _error_spread(
     covariance of u, its variance is 4 gᵀVg + 2 tr(CVCV).
     """
     flat, grid = flat_grid(lam)
-    regression = regress(X, mean, flat)
+    mean, noise_var, test, units = _in_own_units(mean, noise_var, test)
+    regression, a = regress(X, mean, flat).at(flat)
     (design, y, centre_y, _), along = regression, regression.along()
     maps, (root, adds_mean) = design.maps(), _tested_on(design, test, centre_y)
     xx, xy, mean_x, mean_y = root.xx(), root.xy(), root.x[-1], root.y[-1]
@@ -238,8 +264,8 @@ def _error_spread(
         linear, quadratic = jax.vmap(terms, (1, 2), 1)(by_row, slope[..., None])
         return (linear + quadratic)[..., 0]
 
-    variance = map_penalties(spread, design.total * flat, len(xx) * (len(xx) + y.shape[1]))
-    return safe_sqrt(variance).reshape(grid + test.targets)
+    variance = map_penalties(spread, a, len(xx) * (len(xx) + y.shape[1]))
+    return times_square(safe_sqrt(variance), units).reshape(grid + test.targets)
 
 
 def _bordered(matrices: Array, edges: Array, corner: Array) -> Array:

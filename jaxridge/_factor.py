@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,10 +11,17 @@ from jaxridge._arguments import FIT, read_intercept, read_problem, require_targe
 from jaxridge._autodiff import graft
 from jaxridge._basis import dual_basis
 from jaxridge._centring import Table, to_table
-from jaxridge._checks import as_array, checked, poison
+from jaxridge._checks import as_array, checked, is_traced, poison
 from jaxridge._design import Design
 from jaxridge._gram_basis import Projection, primal_projection
 from jaxridge._problem import Problem
+from jaxridge._stream import Stream
+from jaxridge._units import too_small_to_square
+
+_ROWS_FOR_UNITS = 32
+
+# Set while a loss of a single number is traced, which is then evaluated many times.
+searching = jax.make_user_context(False)
 
 
 class Regression(NamedTuple):
@@ -30,10 +38,22 @@ class Regression(NamedTuple):
         along = self.design.read(self.y)
         return along if self.projection is None else graft(self.projection.y, along)
 
+    def at(self, lam: Array, count: Array | int | None = None) -> tuple["Regression", Array]:
+        """See `Design.at`."""
+        design, a = self.design.at(lam, count)
+        return self._replace(design=design), a
+
     def loadings(self) -> Array:
         """readᵀX, `(k, p)`."""
         loadings = self.design.read(self.design.rows)
         return loadings if self.projection is None else graft(self.projection.x, loadings)
+
+
+def underflows(stream: Stream) -> Array:
+    """Whether its Gram matrix would, to judge by a few rows."""
+    values = stream.x.values
+    few = stream.x._replace(values=values[:: -(-len(values) // _ROWS_FOR_UNITS)]).whole()
+    return too_small_to_square(few)
 
 
 def regress(source: Problem | Design, y: Table | None, lam: Array | None = None) -> Regression:
@@ -50,7 +70,14 @@ def regress(source: Problem | Design, y: Table | None, lam: Array | None = None)
         frozen = lax.stop_gradient((rows, source.weights, source.tikhonov))
         basis = dual_basis(*frozen, source.all_penalised, source.centres)
     else:
-        a = total * lam.reshape(()) if lam is not None and lam.size == 1 else None
+        a = None
+        if lam is not None and lam.size == 1:
+            a = total * lam.reshape(())
+            extreme = underflows(stream) | too_small_to_square(lax.rsqrt(a))
+            if source.tikhonov is not None:
+                extreme |= too_small_to_square(source.tikhonov)
+            # No Cholesky factor passes for accurate with an infinite penalty.
+            a = jnp.where(extreme, jnp.inf, a)
         data, tikhonov, a = lax.stop_gradient((stream, source.tikhonov, a))
         basis, projection = primal_projection(data, tikhonov, source.all_penalised, a)
     design = Design(replace(source, X=Table(rows, centre_x)), basis, total)
@@ -90,6 +117,11 @@ def read_regression(
     source, problem = read_source(X, intercept, weights, tikhonov, y)
     require_targets(name, y.shape, problem.shape)
     return source, to_table(y, problem.dtype, problem.centres, problem.weights)
+
+
+def suited_to(source: Problem | Design, lam: Any) -> Problem | Design:
+    """In a search over λ, factored for every λ in steps that do not depend on it."""
+    return _factor(X=source) if searching.value and is_traced(lam) else source
 
 
 def factor(X: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any = None) -> Design:

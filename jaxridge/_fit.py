@@ -13,11 +13,12 @@ from jaxridge._centring import Rows, Table
 from jaxridge._checks import Shape, checked
 from jaxridge._cholesky import worth_a_gram_matrix
 from jaxridge._design import Design
-from jaxridge._factor import Regression, read_regression, regress
+from jaxridge._factor import Regression, read_regression, regress, suited_to
 from jaxridge._fitted import Fit, make_fit
 from jaxridge._problem import Problem
 from jaxridge._products import apply
 from jaxridge._stream import CrossProducts, Stream
+from jaxridge._units import times_square, unit_of
 
 
 def fit(
@@ -41,7 +42,7 @@ def fit(
     source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     values = targets.values
     lam = read_lam(lam, values.dtype, values.shape[1:] if per_target else None)
-    return _fit(X=source, y=targets, lam=lam, per_target=bool(per_target))
+    return _fit(X=suited_to(source, lam), y=targets, lam=lam, per_target=bool(per_target))
 
 
 def coefficients(regression: Regression, a: Array) -> Array:
@@ -60,19 +61,29 @@ def coefficients(regression: Regression, a: Array) -> Array:
 
 
 def solve_directly(
-    problem: Problem, y: Table, stream: Stream, a: Array, products: CrossProducts | None = None
+    problem: Problem,
+    y: Table,
+    stream: Stream,
+    lam: Array,
+    products: CrossProducts | None = None,
+    count: Array | int = 1,
 ) -> Array:
-    """`(p, q)` for one penalty, given the problem's `stream` and any known `products` of it."""
+    """`(p, q)` for the penalty `count`·λ, given the `stream` and any known `products` of it."""
     if problem.dual:
         # Both branches then read one array, and a gradient gets one array back from them.
         rows = stream.x.whole()
         problem, stream = replace(problem, X=Table(rows)), stream._replace(x=Rows(rows))
-    problem, y, stream, a, products = varying_alike((problem, y, stream, a, products))
+    problem, y, stream, lam, products = varying_alike((problem, y, stream, lam, products))
 
     def careful() -> Array:
-        return coefficients(regress(problem, y), a.reshape(1, 1, 1))[0]
+        return coefficients(*regress(problem, y).at(lam.reshape(1, 1, 1), count))[0]
 
-    return _direct.solve(problem, stream, a.reshape(()), products, careful)
+    plain, strength = problem, lam.reshape(())
+    if problem.tikhonov is not None:
+        unit = unit_of(problem.tikhonov)
+        plain = replace(problem, tikhonov=problem.tikhonov / unit)
+        strength = times_square(strength, unit)
+    return _direct.solve(plain, stream, count * strength, products, careful)
 
 
 def suits_direct_solve(shape: Shape, lam: Array) -> bool:
@@ -84,9 +95,9 @@ def _fit(X: Problem | Design, y: Table, lam: Array, per_target: bool) -> Fit:
     flat, grid = flat_grid(lam, per_target)
     if isinstance(X, Problem) and suits_direct_solve(X.shape, lam):
         stream, centre_x, centre_y = X.stream(y)
-        coef = solve_directly(X, y, stream, X.total_weight() * flat)[None]
+        coef = solve_directly(X, y, stream, flat, count=X.total_weight())[None]
     else:
         regression = regress(X, y)
         centre_x, centre_y = regression.design.centre, regression.centre_y
-        coef = coefficients(regression, regression.design.total * flat)
+        coef = coefficients(*regression.at(flat))
     return make_fit(coef, centre_x, centre_y, X.intercept, grid, y.values.shape[1:])

@@ -34,7 +34,7 @@ class Columns(NamedTuple):
     def unseen(self) -> Array:
         """The share of each coefficient's axis that the rows miss, or 0 if it is free: `(p,)`."""
         diagonal, basis = lax.stop_gradient((self.diagonal, self.basis))
-        values = jnp.where(basis.stiffness > 0, lax.rsqrt(basis.stiffness), 0)
+        values = jnp.where(basis.root_stiffness > 0, 1 / basis.root_stiffness, 0)
         seen = ((weigh(diagonal, basis.right) * values[None]) ** 2).sum(1)
         return jnp.where(diagonal == 0, 0, 1 - seen)
 
@@ -42,9 +42,9 @@ class Columns(NamedTuple):
         """At most k penalised columns pass this test, and together they miss under a quarter."""
         return self.unseen() < 1 / (4 * len(self.basis.alive))
 
-    def softness(self, without: Array) -> Array:
-        """Γ⁻², with zeros in these columns."""
-        return jnp.where(without, 0, jnp.where(without, 1, self.diagonal) ** -2)
+    def reciprocals(self, without: Array) -> Array:
+        """Γ⁻¹, with zeros in these columns."""
+        return jnp.where(without, 0, 1 / jnp.where(without, 1, self.diagonal))
 
     def multipliers(self, target: Array) -> Array:
         """An α, `(n, c)`, for which XᵀWα equals `target` in the loose columns."""

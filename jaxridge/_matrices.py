@@ -10,9 +10,9 @@ from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._centring import Table, centred
 from jaxridge._checks import checked
 from jaxridge._design import Design
-from jaxridge._factor import factored, read_regression, read_source, regress
+from jaxridge._factor import factored, read_regression, read_source, regress, suited_to
 from jaxridge._inverse import diagonal_of, trace
-from jaxridge._linalg import matmul, sqrt_or_none, weigh
+from jaxridge._linalg import matmul, power_of_two, sqrt_or_none, weigh
 from jaxridge._problem import Problem
 
 SINGULAR = (
@@ -23,7 +23,8 @@ SINGULAR = (
 
 def _read(X: Any, lam: Any, intercept: str, weights: Any, tikhonov: Any) -> dict[str, Any]:
     source, problem = read_source(X, intercept, weights, tikhonov)
-    return dict(X=source, lam=read_lam(lam, problem.dtype))
+    lam = read_lam(lam, problem.dtype)
+    return dict(X=suited_to(source, lam), lam=lam)
 
 
 def resolvent(
@@ -91,8 +92,7 @@ def virtual_samples(
 
 
 def _prepare(X: Problem | Design, lam: Array) -> tuple[Design, Array]:
-    design = factored(X, lam)
-    return design, design.total * flat_grid(lam)[0]
+    return factored(X, lam).at(flat_grid(lam)[0])
 
 
 @checked(undefined=SINGULAR)
@@ -104,10 +104,10 @@ def _resolvent(X: Problem | Design, lam: Array) -> Array:
 
 @checked()
 def _shrinkage(X: Problem | Design, lam: Array) -> Array:
-    regression = regress(X, None, lam)
+    regression, a = regress(X, None, lam).at(flat_grid(lam)[0])
     design, p = regression.design, X.shape[1]
     maps = design.maps()
-    inverse = design.inverse(maps, design.total * flat_grid(lam)[0])
+    inverse = design.inverse(maps, a)
     return inverse.between(maps.right, regression.loadings()).reshape(*lam.shape, p, p)
 
 
@@ -123,23 +123,22 @@ def _condition_number(X: Problem | Design, lam: Array) -> Array:
     design, a = _prepare(X, lam)
     maps, tikhonov = design.maps(), design.problem.tikhonov
     inverse, singular = design.inverse(maps, a), design.is_singular(a)[:, 0]
-    strength = (
-        jnp.ones_like(design.rows[0])
-        if tikhonov is None
-        else (jnp.atleast_2d(tikhonov) ** 2).sum(0)
-    )
-    penalty = a[:, 0] * strength[None]
+    assert tikhonov is not None
+    virtual = jnp.atleast_2d(tikhonov)
+    units = power_of_two(jnp.maximum(jnp.abs(design.rows).max(0), jnp.abs(virtual).max(0)))
+    penalty = a[:, 0] * ((virtual / units[None]) ** 2).sum(0)[None]
     if maps.escape is None:
-        spread = diagonal_of(inverse, maps.right, maps.right)
+        right = weigh(units, maps.right)
+        spread = diagonal_of(inverse, right, right)
     else:
         kept = diagonal_of(inverse, maps.right, matmul(design.rows.T, maps.read))
         spread = (1 - kept) / jnp.where(penalty == 0, 1, penalty)
     if design.columns is not None:
         # That difference cancels in loose columns.
         loosest = lax.top_k(-design.columns.unseen(), len(maps.gram))[1]
-        axes = jax.nn.one_hot(loosest, len(strength), dtype=a.dtype)
+        axes = jax.nn.one_hot(loosest, len(units), dtype=a.dtype) * units[None]
         spread = spread.at[:, loosest].set(design.resolvent_form(a, axes))
-    norms = weigh(design.weights, design.rows**2).sum(0)
+    norms = weigh(design.weights, (design.rows / units[None]) ** 2).sum(0)
     inflation = (norms[None] + penalty) * spread
     return jnp.sqrt(jnp.where(singular, jnp.inf, inflation).max(1)).reshape(lam.shape)
 
@@ -150,7 +149,7 @@ def _virtual_samples(X: Problem | Design, y: Table, lam: Array) -> tuple[Array, 
     weights, p = problem.weights, problem.shape[1]
     gamma = jnp.ones(p, lam.dtype) if problem.tikhonov is None else problem.tikhonov
     gamma = jnp.diag(gamma) if gamma.ndim == 1 else gamma
-    strength = jnp.sqrt(problem.total_weight() * lam)
+    strength = jnp.sqrt(problem.total_weight()) * jnp.sqrt(lam)
 
     def extend(table: Table, virtual: Array) -> Array:
         rows = weigh(sqrt_or_none(weights), centred(table, weights, problem.centres)[0])

@@ -13,7 +13,7 @@ from jaxridge._basis import apply_tikhonov
 from jaxridge._centring import Table
 from jaxridge._checks import Shape, cast, checked, poison
 from jaxridge._design import Design
-from jaxridge._factor import kept_in_result, read_regression, regress
+from jaxridge._factor import kept_in_result, read_regression, regress, suited_to
 from jaxridge._fit import coefficients
 from jaxridge._fitted import Fit, make_fit, read_new_rows
 from jaxridge._linalg import einsum, matmul, weigh
@@ -22,6 +22,7 @@ from jaxridge._problem import Problem
 from jaxridge._results import pytree, summary
 from jaxridge._sampling import as_shape
 from jaxridge._solvers import qr
+from jaxridge._units import unit_of
 
 
 @pytree
@@ -35,7 +36,7 @@ class Posterior:
     fit: Fit
     noise_var: Array  # shaped like one row of y
     design: Design
-    a: Array  # nλ as (L, 1, 1)
+    lam: Array  # (L, 1, 1)
     # What predictions lack when the intercept is dropped, `lam.shape + y.shape[1:]`.
     dropped: Array
 
@@ -43,7 +44,7 @@ class Posterior:
         return summary(self, "mean", "noise_var")
 
     def checked_inputs(self) -> dict[str, Any]:
-        return {"posterior": self.a}
+        return {"posterior": self.lam}
 
     @property
     def mean(self) -> Array:
@@ -77,7 +78,7 @@ class Posterior:
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predictive_variance(X[:3]).shape
         (3,)
         """
-        rows = read_new_rows(X, self.fit.layout()[1], self.a.dtype)
+        rows = read_new_rows(X, self.fit.layout()[1], self.lam.dtype)
         return _predictive_variance(posterior=self, X=rows, include_noise=bool(include_noise))
 
     def expected_error(self, X: Any) -> Array:
@@ -94,7 +95,9 @@ class Posterior:
         variance = self.predictive_variance(X)
         if variance.size == 0:
             raise ValueError("X is empty: a mean error needs at least one row")
-        return variance.mean(len(self.fit.layout()[0])) + self.dropped**2
+        rows = len(self.fit.layout()[0])
+        unit = unit_of(variance, rows)
+        return (variance / unit).mean(rows) * unit.squeeze(rows) + self.dropped**2
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws of the coefficients: `shape + mean.shape`.
@@ -131,7 +134,8 @@ def posterior(
             f"noise_var has shape {noise.shape}, but y has shape {shape}, so it must be a scalar "
             "or one per target; for variances s by row pass weights = noise_var / s"
         )
-    return _posterior(X=source, y=targets, lam=read_lam(lam, dtype), noise_var=noise)
+    lam = read_lam(lam, dtype)
+    return _posterior(X=suited_to(source, lam), y=targets, lam=lam, noise_var=noise)
 
 
 @checked(undefined=SINGULAR)
@@ -139,31 +143,35 @@ def _posterior(X: Problem | Design, y: Table, lam: Array, noise_var: Array) -> P
     (flat, grid), targets = flat_grid(lam), y.values.shape[1:]
     regression = regress(X, y, flat)
     design = regression.design
-    a = poison(design.total * flat, ~design.is_singular(design.total * flat))
-    parts = coefficients(regression, a), design.centre, regression.centre_y
+    balanced, a = regression.at(flat)
+    flat, a = poison((flat, a), ~balanced.design.is_singular(a))
+    parts = coefficients(balanced, a), design.centre, regression.centre_y
     fit = make_fit(*parts, design.intercept, grid, targets)
     dropped = make_fit(*parts, "fit", grid, targets).intercept - fit.intercept
     noise_var = jnp.broadcast_to(noise_var, targets)
-    return Posterior(fit, noise_var, kept_in_result(design, lam), a, dropped)
+    return Posterior(fit, noise_var, kept_in_result(design, lam), flat, dropped)
 
 
-def _times_noise(posterior: Posterior, unit: Array) -> Array:
-    """`(L, ...)` for unit noise, as `lam.shape + (...) + y.shape[1:]`."""
+def _times_noise(posterior: Posterior, unit: Array, level: Array | int = 1) -> Array:
+    """`(L, ...)` for noise of this `level`, as `lam.shape + (...) + y.shape[1:]`."""
     grid, _, targets = posterior.fit.layout()
-    scaled = einsum("...,q->...q", unit, posterior.noise_var.reshape(-1))
+    scaled = einsum("...,q->...q", unit, posterior.noise_var.reshape(-1) / level)
     return scaled.reshape(grid + unit.shape[1:] + targets)
 
 
 @jax.jit
 def _cov(posterior: Posterior) -> Array:
-    identity = jnp.eye(posterior.design.shape[1], dtype=posterior.a.dtype)
-    return _times_noise(posterior, posterior.design.resolve(posterior.a, identity))
+    design, a = posterior.design.at(posterior.lam)
+    # R alone may be out of range where σ²R is not.
+    level = unit_of(jnp.sqrt(posterior.noise_var))
+    resolvent = design.resolve(a, level * jnp.eye(design.shape[1], dtype=a.dtype))
+    return _times_noise(posterior, resolvent, level)
 
 
 @checked("include_noise")
 def _predictive_variance(posterior: Posterior, X: Table, include_noise: bool) -> Array:
-    design = posterior.design
-    unit = design.resolvent_form(posterior.a, X.relative_to(design.centre))
+    design, a = posterior.design.at(posterior.lam)
+    unit = design.resolvent_form(a, X.relative_to(design.centre))
     return _times_noise(
         posterior, unit + int(design.problem.centres) / design.total + int(include_noise)
     )
@@ -172,10 +180,11 @@ def _predictive_variance(posterior: Posterior, X: Table, include_noise: bool) ->
 def _by_rows(design: Design, a: Array, key: Array, count: int) -> Array:
     """R (Xᵀ√W ε + √a Γᵀ η) has covariance R, and needs no p×p factor: `(L, p, count)`."""
     (n, p), gamma = design.shape, design.problem.tikhonov
-    noise = jax.random.normal(key, (n + (p if gamma is None else len(gamma)), count), a.dtype)
+    assert gamma is not None
+    noise = jax.random.normal(key, (n + (p if gamma.ndim == 1 else len(gamma)), count), a.dtype)
     root = None if design.weights is None else safe_sqrt(design.weights)
     data = matmul(design.rows.T, weigh(root, noise[:n]))
-    prior = apply_tikhonov(None if gamma is None else gamma.T, noise[n:])
+    prior = apply_tikhonov(gamma.T, noise[n:])
     return design.resolve(a, data) + safe_sqrt(a) * design.resolve(a, prior)
 
 
@@ -196,7 +205,7 @@ def _by_cholesky(design: Design, a: Array, key: Array, count: int) -> Array:
 
 @jax.jit(static_argnames="shape")
 def _sample(posterior: Posterior, key: Array, shape: Shape) -> Array:
-    design, a = posterior.design, posterior.a
+    design, a = posterior.design.at(posterior.lam)
     (n, p), q = design.shape, posterior.noise_var.size
     count = math.prod(shape) * q
     draw = _by_cholesky if n > p and n * count > len(a) * p**2 else _by_rows
