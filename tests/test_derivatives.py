@@ -125,7 +125,7 @@ def random_direction(arrays):
 
 @pytest.mark.parametrize(
     ("function", "kind"),
-    [(fits, kind) for kind in ("orthonormal", "gram", "gram-wide")]
+    [(fits, kind) for kind in ("orthonormal", "gram", "gram-wide", "wide-free")]
     + [(exact_errors, kind) for kind in ("tall-dead", "wide-dead", "gram-none")]
     + [(leave_one_out, "differences"), (leave_one_out, "wide"), (folds, "long"), (folds, "gram")]
     + [(streamed, "tall-dead"), (grid, "wide-drop")],
@@ -137,7 +137,7 @@ def test_first_and_second_derivatives(function, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["wide-dead", "differences"])
+@pytest.mark.parametrize("kind", ["wide-dead", "differences", "wide-free"])
 def test_derivatives_of_gcv_and_reml(kind):
     X, _, options = problem(kind)
     fixed = reml_constants(X, options)
