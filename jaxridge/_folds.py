@@ -26,31 +26,32 @@ from jaxridge._subsets import rows_to_predict, subset
 
 
 class HeldOut(NamedTuple):
-    """One split's fit for any penalty a = nλ, and its test rows in the basis of that fit."""
+    """One split's fit for any λ, and its test rows in the basis of that fit."""
 
     design: Design
     along: Array
     centre_x: Array
     centre_y: Array
-    # Turns the full data's a into this design's. NaN for a split without weight.
-    scale: Array
+    # Turns λ into this design's a. NaN for a split without weight.
+    count: Array
     test: Root
     factor: Array  # turns the errors of `test` into a sum
     weight: Array
 
-    def _solve(self, a: Array) -> Array:
-        return self.design.inverse(self.design.maps(), self.scale * a).solve(self.along)
+    def _solve(self, lam: Array) -> Array:
+        design, a = self.design.at(lam, self.count)
+        return design.inverse(design.maps(), a).solve(self.along)
 
-    def squared_error(self, a: Array) -> Array:
+    def squared_error(self, lam: Array) -> Array:
         """`(L, q)`, summed over the test rows."""
         numbers = self.test.y.size + self.along.size
-        errors = map_penalties(lambda a: self.test.squared_error(self._solve(a)), a, numbers)
+        errors = map_penalties(lambda lam: self.test.squared_error(self._solve(lam)), lam, numbers)
         return self.factor * errors
 
-    def predict(self, a: Array, x: Table) -> Array:
+    def predict(self, lam: Array, x: Table) -> Array:
         """`(rows, L, q)`."""
         along = matmul(x.relative_to(self.centre_x), self.design.maps().right)
-        varying = einsum("mk,lkq->mlq", along, self._solve(a))
+        varying = einsum("mk,lkq->mlq", along, self._solve(lam))
         return (varying + self.centre_y[1][None, None]) + self.centre_y[0][None, None]
 
 
@@ -73,8 +74,9 @@ class Folds:
     A split's moments are always merged from parts. Subtracting a fold from the whole would cancel.
     """
 
-    def __init__(self, problem: Problem, y: Table, plan: FoldPlan) -> None:
-        self.problem, self.y, self.plan = problem, y.as_matrix(), plan
+    def __init__(self, problem: Problem, y: Table, plan: FoldPlan, total: Array) -> None:
+        """`total` is the n of the penalty nλ that all splits share."""
+        self.problem, self.y, self.plan, self.total = problem, y.as_matrix(), plan, total
         self.groups = None if plan.groups is None else lax.map(self._moments, plan.groups)
         if plan.blocks is not None:
             self.running = _running_moments(lax.map(self._moments, plan.blocks))
@@ -118,7 +120,8 @@ class Folds:
             root = Root(x, targets, jnp.zeros_like(targets[0]), part.weights)
             factor, weight = jnp.ones_like(scale), part.total_weight()
         root = root.in_basis(design.maps().right)
-        return HeldOut(design.slimmed(), along, centre_x, centre_y, scale, root, factor, weight)
+        count = scale * self.total
+        return HeldOut(design.slimmed(), along, centre_x, centre_y, count, root, factor, weight)
 
     def map(self, fn: Callable[[HeldOut], Any]) -> Any:
         """Stack `fn` over the splits, holding one at a time."""
@@ -126,12 +129,12 @@ class Folds:
         one = jax.checkpoint(lambda split: fn(self._hold_out(*split)), prevent_cse=False)
         return lax.map(one, splits)
 
-    def predictions(self, a: Array) -> Array:
+    def predictions(self, lam: Array) -> Array:
         """`(splits, rows, L, q)`."""
 
         def one(split: tuple[Array, Array]) -> Array:
             x, finite = rows_to_predict(self.problem, split[1])
-            return jnp.where(finite[:, None, None], self._hold_out(*split).predict(a, x), jnp.nan)
+            return jnp.where(finite[:, None, None], self._hold_out(*split).predict(lam, x), jnp.nan)
 
         return lax.map(jax.checkpoint(one, prevent_cse=False), (self.plan.train, self.plan.test))
 
@@ -140,7 +143,7 @@ class Folds:
         return partial(lax.map, xs=self.map(lambda split: split))
 
 
-def pooled_error(over_splits: Callable[[Callable[[HeldOut], Any]], Any], a: Array) -> Array:
+def pooled_error(over_splits: Callable[[Callable[[HeldOut], Any]], Any], lam: Array) -> Array:
     """The mean squared error `(L, q)` over all test rows."""
-    sums, weights = over_splits(lambda split: (split.squared_error(a), split.weight))
+    sums, weights = over_splits(lambda split: (split.squared_error(lam), split.weight))
     return sums.sum(0) / weights.sum()

@@ -2,19 +2,21 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._centring import Table
-from jaxridge._checks import checked
+from jaxridge._checks import checked, is_traced
 from jaxridge._design import Design
-from jaxridge._factor import read_regression
+from jaxridge._factor import read_regression, searching
 from jaxridge._fit import suits_direct_solve
 from jaxridge._folds import Folds, pooled_error
 from jaxridge._problem import Problem
 from jaxridge._refits import Refit, over_refits
+from jaxridge._root import half_unit
 from jaxridge._scores import loo, loo_predict
 from jaxridge._splits import FoldPlan, read_folds
 
@@ -45,7 +47,9 @@ def kfold(
         per_target=per_target, intercept=intercept, weights=weights, tikhonov=tikhonov
     )
     inputs = _read(X, y, lam, folds, **options)
-    return loo(X, y, lam, **options) if _is_loo(inputs) else _kfold(**inputs)
+    if _is_loo(inputs):
+        return loo(X, y, lam, **options)
+    return _kfold(**inputs, reused=searching.value and is_traced(lam))
 
 
 def kfold_predict(
@@ -106,33 +110,39 @@ def _is_loo(inputs: dict[str, Any]) -> bool:
     return inputs["plan"].leaves_one_out and problem.all_penalised
 
 
-def _unfactored(X: Problem | Design) -> tuple[Problem, Array]:
-    """The problem, and the n of its nλ."""
-    return (X.problem, X.total) if isinstance(X, Design) else (X, X.total_weight())
+def _unfactored(X: Problem | Design, y: Table) -> tuple[Problem, Table, Array, Array]:
+    """The problem, its targets as columns in a safe unit `(q,)`, that unit, and the n of nλ."""
+    problem, total = (X.problem, X.total) if isinstance(X, Design) else (X, X.total_weight())
+    y = Table(y.values, y.origin).as_matrix()
+    unit = half_unit(y.values)
+    return problem, jax.tree.map(lambda rows: rows / unit[None], y), unit, total
 
 
-@checked("per_target", undefined=NO_WEIGHT)
-def _kfold(X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan) -> Array:
-    (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
-    if plan.blocks is None and suits_direct_solve(X.shape, lam):
-        sums, weights = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.squared_error)
-        score = sums.sum(0) / weights.sum()
+@checked("per_target", "reused", undefined=NO_WEIGHT)
+def _kfold(
+    X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan, reused: bool
+) -> Array:
+    """If `reused`, all splits are factored first, in steps that do not depend on λ."""
+    (problem, columns, unit, total), (flat, grid) = _unfactored(X, y), flat_grid(lam, per_target)
+    if plan.blocks is None and suits_direct_solve(X.shape, lam) and not reused:
+        sums, weights = over_refits(problem, columns, plan, flat, total, Refit.squared_error)
+        score = (sums.sum(0) / weights.sum())[None]
     else:
-        score = pooled_error(Folds(problem, y, plan).map, total * flat)
-    return score.reshape(grid + y.values.shape[1:])
+        folds = Folds(problem, columns, plan, total)
+        score = pooled_error(folds.stored() if reused else folds.map, flat)
+    return (score * unit[None] ** 2).reshape(grid + y.values.shape[1:])
 
 
 @checked("per_target")
 def _kfold_predict(
     X: Problem | Design, y: Table, lam: Array, per_target: bool, plan: FoldPlan
 ) -> Array:
-    (problem, total), (flat, grid) = _unfactored(X), flat_grid(lam, per_target)
+    (problem, columns, unit, total), (flat, grid) = _unfactored(X, y), flat_grid(lam, per_target)
     if plan.blocks is None and suits_direct_solve(X.shape, lam):
-        held_out = over_refits(problem, y.as_matrix(), plan, total * flat, Refit.predict)
-        held_out = held_out[:, :, None]
+        held_out = over_refits(problem, columns, plan, flat, total, Refit.predict)[:, :, None]
     else:
-        held_out = Folds(problem, y, plan).predictions(total * flat)
+        held_out = Folds(problem, columns, plan, total).predictions(flat)
     n = len(y.values)
     untested = jnp.full((n, *held_out.shape[2:]), jnp.nan, lam.dtype)
     predictions = untested.at[jnp.where(plan.test < 0, n, plan.test)].set(held_out, mode="drop")
-    return predictions.swapaxes(0, 1).reshape(grid + y.values.shape)
+    return (predictions * unit[None, None]).swapaxes(0, 1).reshape(grid + y.values.shape)

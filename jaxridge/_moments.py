@@ -1,6 +1,5 @@
 """A population, or a stream of data, known by its first and second moments."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -175,7 +174,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).cov_x.shape
         (5, 5)
         """
-        return self._of_each(Root.xx)
+        return _covariances(self.root, 0)
 
     @property
     def cov_xy(self) -> Array:
@@ -184,7 +183,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).cov_xy.shape
         (5, 3)
         """
-        return self._of_each(Root.xy).reshape(*self.count.shape, self.p, *self.targets)
+        return _covariances(self.root, 1).reshape(*self.count.shape, self.p, *self.targets)
 
     @property
     def var_y(self) -> Array:
@@ -193,12 +192,7 @@ class Moments:
         >>> ridge.Moments.from_samples(X, Y).var_y.shape
         (3,)
         """
-        return self._of_each(Root.yy).reshape(self.noise_var.shape)
-
-    def _of_each(self, moment: Callable[[Root], Array]) -> Array:
-        for _ in self.count.shape:
-            moment = jax.vmap(moment)
-        return moment(self.root)
+        return _covariances(self.root, 2).reshape(self.noise_var.shape)
 
     def astype(self, dtype: Any) -> "Moments":
         """The same moments in another precision.
@@ -336,6 +330,14 @@ def require_moments(
         )
     shape = (value.p, *value.targets)
     require_shape(f"{name}.cov_xy", shape, [(p, *targets)], reason)
+
+
+@jax.jit(static_argnums=1)
+def _covariances(root: Root, which: int) -> Array:
+    """One of `Root.covariances`, for any batch. The others are not computed."""
+    if root.x.ndim > 2:
+        return jax.vmap(lambda root: _covariances(root, which))(root)
+    return root.covariances()[which]
 
 
 def _spoil(moments: Moments, good: Array) -> Moments:

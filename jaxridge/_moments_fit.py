@@ -16,6 +16,7 @@ from jaxridge._fitted import Fit, make_fit
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import Problem
 from jaxridge._products import apply
+from jaxridge._root import Root
 
 
 class ResidualMoments(NamedTuple):
@@ -58,9 +59,16 @@ def fit_moments(
 ) -> Fit:
     flat, grid = flat_grid(lam, per_target)
     design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
+    design, a = design.at(flat)
     maps = design.maps()
-    coef = design.inverse(maps, design.total * flat).between(maps.right, along)
+    coef = design.inverse(maps, a).between(maps.right, along)
     return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
+
+
+def _balanced(moments: Any, coef: Array) -> tuple[Root, Array, Array]:
+    """The root and the coefficients in units whose squares are in range, and the unit of y."""
+    root, unit_x, unit_y = moments.root.balanced()
+    return root, coef * (unit_x[:, None] / unit_y[None])[None], unit_y
 
 
 @checked()
@@ -68,13 +76,14 @@ def residual_moments_of(moments: Any, fit: Fit) -> ResidualMoments:
     coef = fit.flat_coef()
     mean = gap(moments.centre_y, fit.centre_y.reshape(2, -1))[None]
     mean -= einsum("p,lpq->lq", gap(moments.centre_x, fit.centre_x), coef)
-    var = moments.root.squared_error(coef) + moments.noise_var.reshape(1, -1)
+    root, coef, unit = _balanced(moments, coef)
+    var = root.squared_error(coef) * unit[None] ** 2 + moments.noise_var.reshape(1, -1)
     return ResidualMoments(mean.reshape(fit.intercept.shape), var.reshape(fit.intercept.shape))
 
 
 @checked()
 def residual_cov_of(moments: Any, fit: Fit, cov_y: Array) -> Array:
-    coef = fit.flat_coef()
-    half = apply(moments.root.xx(), coef) / 2 - moments.root.xy()[None]
-    product = matmul(coef.mT, half)
-    return cov_y.reshape(1, *product.shape[1:]) + product + product.mT
+    root, coef, unit = _balanced(moments, fit.flat_coef())
+    product = matmul(coef.mT, apply(root.xx(), coef) / 2 - root.xy()[None])
+    change = (product + product.mT) * (unit[:, None] * unit[None])[None]
+    return cov_y.reshape(1, *product.shape[1:]) + change

@@ -84,9 +84,9 @@ class Refit(NamedTuple):
 
 
 def over_refits(
-    problem: Problem, y: Table, plan: FoldPlan, a: Array, fn: Callable[[Refit], Any]
+    problem: Problem, y: Table, plan: FoldPlan, lam: Array, total: Array, fn: Callable[[Refit], Any]
 ) -> Any:
-    """Stack `fn` over the splits, for columns `y`."""
+    """Stack `fn` over the splits, for columns `y` and the penalty `total`·λ."""
     if plan.groups is not None:
         groups = _Groups.of(problem, y, plan.groups)
         labels = jnp.arange(len(plan.groups), dtype=jnp.int32)[:, None]
@@ -98,12 +98,12 @@ def over_refits(
             train, targets = subset(problem, y, split[0], not plan.equal_trains)
             stream, products = train.stream(targets)[0], None
         else:
-            uses = split[0].astype(a.dtype)
+            uses = split[0].astype(lam.dtype)
             train, targets = replace(problem, weights=weigh(problem.weights, uses[group_of_row])), y
             stream, products = groups.join(uses, train.stream(y)[0], problem.centres)
         # A split without weight gives NaN.
-        penalty = poison(a, train.total_weight() > 0)
-        coef = solve_directly(train, targets, stream, penalty, products)
+        penalty = poison(lam, train.total_weight() > 0)
+        coef = solve_directly(train, targets, stream, penalty, products, total)
         shifts = (stream.x.shift, stream.y.shift) if problem.intercept == "fit" else None
         return fn(Refit(problem, y, split[1], coef, shifts))
 

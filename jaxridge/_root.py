@@ -11,8 +11,22 @@ from jaxridge._branching import fall_back
 from jaxridge._centring import Rows
 from jaxridge._cholesky import cholesky, condition_limit, worth_a_gram_matrix
 from jaxridge._gram_basis import residual_squares
-from jaxridge._linalg import einsum, epsilon, matmul, pad_to, weigh
+from jaxridge._linalg import einsum, epsilon, matmul, pad_to, power_of_two, weigh
 from jaxridge._stream import Stream
+from jaxridge._svd import smallest_safe_square
+
+
+def half_unit(rows: Array) -> Array:
+    """For each column, a power of two halfway from 1 to its size.
+
+    Sums of squares in this unit are in range, and so is the unit's own square.
+    """
+    return power_of_two(jnp.sqrt(jnp.abs(rows).max(0, initial=0)))
+
+
+def _squares(rows: Array, divisor: float = 1) -> Array:
+    unit = half_unit(rows)
+    return ((rows / unit[None]) ** 2).sum(0) / divisor * unit**2
 
 
 class Root(NamedTuple):
@@ -40,6 +54,24 @@ class Root(NamedTuple):
 
     def yy(self) -> Array:
         return weigh(self.mass, self.y**2).sum(0) + self.rest
+
+    def balanced(self) -> tuple["Root", Array, Array]:
+        """The moments of x and y over their `half_unit`, and those units."""
+        unit_x = half_unit(self.x)
+        spread = jnp.sqrt(jnp.where(jnp.isinf(self.rest), 0, self.rest))
+        unit_y = half_unit(jnp.concatenate([self.y, spread[None]]))
+        root = Root(self.x / unit_x[None], self.y / unit_y[None], self.rest / unit_y**2, self.mass)
+        if self.slack_xx is not None and self.slack_xy is not None:
+            root = root._replace(
+                slack_xx=self.slack_xx / (unit_x[:, None] * unit_x[None]),
+                slack_xy=self.slack_xy / (unit_x[:, None] * unit_y[None]),
+            )
+        return root, unit_x, unit_y
+
+    def covariances(self) -> tuple[Array, Array, Array]:
+        """`xx`, `xy` and `yy`, with no term lost to underflow."""
+        root, x, y = self.balanced()
+        return root.xx() * (x[:, None] * x[None]), root.xy() * (x[:, None] * y[None]), root.yy() * y**2
 
     def with_row(self, x: Array, y: Array) -> "Root":
         """Moments about a point that lies (x, y) short of the mean."""
@@ -73,19 +105,19 @@ class Root(NamedTuple):
 
 def reduce_rows(stream: Stream, smooth: Root, divisor: float = 1) -> Root:
     """The moments of `smooth`, over `divisor`, on p rows. Its own are read through `stream`."""
-    x, y, rest = triangulate(lax.stop_gradient(stream))
+    x, y, rest = triangulate(lax.stop_gradient(stream), divisor=divisor)
     return Root(
         x / divisor**0.5,
         y / divisor**0.5,
-        graft(rest + smooth.rest, smooth.yy()) / divisor,
+        graft(rest + smooth.rest / divisor, smooth.yy() / divisor),
         None,
         derivative_only(smooth.xx() / divisor),
         derivative_only(smooth.xy() / divisor),
     )
 
 
-def triangulate(stream: Stream, quick: bool = True) -> tuple[Array, Array, Array]:
-    """The p×p R and Qᵀy of x = QR, and each target's squared norm outside Q.
+def triangulate(stream: Stream, quick: bool = True, divisor: float = 1) -> tuple[Array, Array, Array]:
+    """The p×p R and Qᵀy of x = QR, and each target's squared norm outside Q, over `divisor`.
 
     `quick` permits a Gram matrix where that is accurate.
     """
@@ -95,10 +127,10 @@ def triangulate(stream: Stream, quick: bool = True) -> tuple[Array, Array, Array
         x, y = (pad_to(rows, p) for rows in stream.whole())
         if y.shape[1] <= p:
             R = _solvers.qr_triangle(jnp.concatenate([x, y], 1))
-            return R[:p, :p], R[:p, p:], (R[p:, p:] ** 2).sum(0)
+            return R[:p, :p], R[:p, p:], _squares(R[p:, p:], divisor)
         Q, R = _solvers.qr(x)
         along = matmul(Q.T, y)
-        return R, along, ((y - matmul(Q, along)) ** 2).sum(0)
+        return R, along, _squares(y - matmul(Q, along), divisor)
 
     if not quick or n < 1.25 * p or not worth_a_gram_matrix(n, p):
         return by_reflections()
@@ -108,11 +140,13 @@ def triangulate(stream: Stream, quick: bool = True) -> tuple[Array, Array, Array
     def by_gram_matrix() -> tuple[Array, Array, Array]:
         coef = factor.solve(products.xy)
         rest = residual_squares(stream, products, coef, factor.condition)
-        return factor.root, matmul(factor.root, coef), rest
+        return factor.root, matmul(factor.root, coef), rest / divisor
 
-    return fall_back(
-        factor.condition > condition_limit(products.xx), by_reflections, by_gram_matrix
-    )
+    least, constant = smallest_safe_square(products.xx), (stream.y.whole() == 0).all(0)
+    squares = jnp.concatenate([jnp.diagonal(products.xx), jnp.where(constant, 1, products.yy)])
+    in_range = ((squares > least) & (squares < 1 / least)).all()
+    accurate = in_range & (factor.condition <= condition_limit(products.xx))
+    return fall_back(~accurate, by_reflections, by_gram_matrix)
 
 
 def is_covariance(cov: Array) -> Array:
@@ -122,7 +156,11 @@ def is_covariance(cov: Array) -> Array:
 def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
     """Factor given moments, and say whether they are a covariance, up to rounding."""
     symmetric = (xx + xx.T) / 2
-    cov, cross, var = lax.stop_gradient((symmetric, xy, yy))
+    unit_x, unit_y = (power_of_two(jnp.sqrt(jnp.abs(v))) for v in (jnp.diagonal(xx), yy))
+    units = unit_x[:, None] * unit_x[None]
+    cov, cross, var = lax.stop_gradient(
+        (symmetric / units, xy / (unit_x[:, None] * unit_y[None]), yy / unit_y**2)
+    )
     p, eps = len(cov), epsilon(cov)
     scale = jnp.sqrt(jnp.where(jnp.diagonal(cov) == 0, 1, jnp.abs(jnp.diagonal(cov))))
     scales = scale[:, None] * scale[None]
@@ -146,6 +184,7 @@ def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
         return x, jnp.where(kept, along / root, 0), valid
 
     x, y, valid = fall_back(factor.condition * eps > 1e-4, by_eigenvalues, by_cholesky)
-    valid &= (jnp.abs(xx - xx.T) <= 1e-3 * scales).all()
-    rest = not_negative(yy - (y**2).sum(0))
+    valid &= (jnp.abs(xx - xx.T) / units <= 1e-3 * scales).all()
+    x, y = x * unit_x[None], y * unit_y[None]
+    rest = not_negative(yy - _squares(y))
     return Root(x, y, rest, None, derivative_only(symmetric), derivative_only(xy)), valid

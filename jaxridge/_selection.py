@@ -36,13 +36,13 @@ def _narrowed(problem: Problem) -> Problem:
 
 
 def _by_folds(problem: Problem, y: Array, plan: FoldPlan, reused: bool) -> _ScoreAndFit:
-    n, p = problem.shape
-    folds = Folds(_narrowed(problem) if p > 2 * n else problem, Table(y), plan)
+    (n, p), total = problem.shape, problem.total_weight()
+    folds = Folds(_narrowed(problem) if p > 2 * n else problem, Table(y), plan, total)
     over_splits = folds.stored() if reused else folds.map
 
     def score(lam: Array, per_target: bool = False) -> Array:
         flat, grid = flat_grid(lam, per_target)
-        return pooled_error(over_splits, problem.total_weight() * flat).reshape(grid + y.shape[1:])
+        return pooled_error(over_splits, flat).reshape(grid + y.shape[1:])
 
     if folds.groups is None:
         X, intercept, weights = problem.X.values, problem.intercept, problem.weights
