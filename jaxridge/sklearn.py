@@ -5,7 +5,7 @@ computed in float32 and any other in float64, whatever JAX's x64 flag says.
 """
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -26,6 +26,21 @@ from jaxridge._splits import read_folds
 __all__ = ["Ridge", "RidgeCV"]
 
 _DTYPES = [np.float64, np.float32]
+# Data whose typical entry is within this many powers of two of 1 is not rescaled.
+_ORDINARY_EXPONENT = 40
+_SAMPLED_PER_AXIS = 16
+
+
+class _Data(NamedTuple):
+    """X and y in their own units, in which alpha and the scores fit the precision."""
+
+    X: np.ndarray
+    y: Any
+    origin: Any  # what was taken off float64 targets to round them, or None
+    unit_x: float
+    unit_y: float
+    alpha_per_lam: float
+    options: dict[str, Any]
 
 
 class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -40,8 +55,8 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
                     f"it takes {' or '.join(map(repr, values))}"
                 )
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, dict[str, Any], float]:
-        """The data, the options that go with them, and the n of alpha = nλ."""
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[_Data, np.ndarray, np.ndarray]:
+        """The data, and X and y as a splitter should see them."""
         self._refuse(fit_intercept=(True, False))
         # jaxridge tests the rows that count for NaN as it works, which saves a pass.
         lenient = dict(dtype=_DTYPES, ensure_all_finite=False)
@@ -68,13 +83,16 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if weights is not None and not weights.all():
             X, y = (_without_placeholders(rows, weights) for rows in (X, y))
         assert_all_finite(y, input_name="y")
-        return aligned(X), y, options, total
+        (rows, unit_x), (targets, unit_y) = _in_own_unit(X), _in_own_unit(y)
+        targets, origin, _ = to_table(targets, X.dtype, self.fit_intercept, weights)
+        data = _Data(aligned(rows), targets, origin, unit_x, unit_y, total * unit_x**2, options)
+        return data, X, y
 
-    def _keep(self, result: Fit, origin: Any) -> Self:
-        """`origin` is what was taken off float64 targets to round them. It goes back in float64."""
+    def _keep(self, result: Fit, data: _Data) -> Self:
         coef, intercept = np.array(result.coef).T, np.array(result.intercept)
-        if origin is not None:
-            intercept = np.asarray(intercept + origin.sum(0, dtype=np.float64))
+        if data.origin is not None:
+            intercept = intercept + data.origin.sum(0, dtype=np.float64)
+        coef, intercept = coef * (data.unit_y / data.unit_x), np.asarray(intercept * data.unit_y)
         self.coef_ = coef[0] if coef.shape[:-1] == (1,) else coef
         self.intercept_ = intercept[()] if self.fit_intercept else 0.0
         return self
@@ -94,6 +112,14 @@ def _without_placeholders(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     rows = rows.copy()
     rows[weights == 0] = rows[weights.argmax()]
     return rows
+
+
+def _in_own_unit(rows: np.ndarray) -> tuple[np.ndarray, float]:
+    sizes = np.abs(rows[tuple(slice(None, None, -(-size // _SAMPLED_PER_AXIS)) for size in rows.shape)])
+    exponent = int(np.frexp(np.median(sizes[sizes > 0]))[1]) if (sizes > 0).any() else 0
+    if abs(exponent) <= _ORDINARY_EXPONENT:
+        return rows, 1.0
+    return np.ldexp(rows, -exponent), 2.0**exponent
 
 
 def _read_alphas(name: str, alphas: Any) -> np.ndarray:
@@ -144,20 +170,16 @@ class Ridge(_Linear):
         (3, 5)
         """
         self._refuse(solver=("auto", "cholesky", "svd"), positive=(False,))
-        X, y, options, total = self._read(X, y, sample_weight)
-        lam = _read_alphas("alpha", self.alpha) / total
+        data, X, y = self._read(X, y, sample_weight)
+        lam = _read_alphas("alpha", self.alpha) / data.alpha_per_lam
         if len(lam) > 1 and lam.shape != y.shape[1:]:
             raise ValueError(
                 f"alpha has shape {lam.shape}, but y has shape {y.shape}: give one per target"
             )
         self.n_iter_ = 1
-        targets = to_table(y, X.dtype, self.fit_intercept, options["weights"])
-        per_target = len(lam) > 1
+        lam, per_target = (lam, True) if len(lam) > 1 else (lam[0], False)
         with jax.enable_x64(X.dtype == np.float64):
-            result = fit(
-                X, targets.values, lam if per_target else lam[0], per_target=per_target, **options
-            )
-        return self._keep(result, targets.origin)
+            return self._keep(fit(data.X, data.y, lam, per_target=per_target, **data.options), data)
 
 
 class RidgeCV(_Linear):
@@ -204,8 +226,8 @@ class RidgeCV(_Linear):
             store_cv_results=(False,),
             alpha_per_target=(True, False),
         )
-        X, y, options, total = self._read(X, y, sample_weight)
-        counted = len(X) if sample_weight is None else np.count_nonzero(options["weights"])
+        data, X, y = self._read(X, y, sample_weight)
+        counted = len(X) if sample_weight is None else np.count_nonzero(data.options["weights"])
         if counted < 2:
             raise ValueError(
                 "cross-validation needs two rows of positive weight, but there is only 1 sample"
@@ -216,19 +238,19 @@ class RidgeCV(_Linear):
             plan = read_folds(
                 self.cv if type(self.cv) is int else check_cv(self.cv).split(X, y, groups), *X.shape
             )
-        targets = to_table(y, X.dtype, self.fit_intercept, options["weights"])
-        lams = None if alphas is None else (alphas / total).astype(X.dtype)
+        lams = None if alphas is None else (alphas / data.alpha_per_lam).astype(X.dtype)
         per_target = bool(self.alpha_per_target) and y.ndim == 2 and y.shape[1] > 1
         with jax.enable_x64(X.dtype == np.float64), threads_for(X.shape):
-            found = select(X, targets.values, lams, plan, **options, per_target=per_target)
+            found = select(data.X, data.y, lams, plan, **data.options, per_target=per_target)
             choice, score, result = jax.block_until_ready(found)
         if not np.isfinite(score).all():
             require_values(X=X)
             raise ValueError(
                 "no alpha has a finite score: some split has no weight to train or test on"
             )
-        chosen = (
-            np.array(choice, np.float64) * total if alphas is None else alphas[np.asarray(choice)]
-        )
-        self.alpha_, self.best_score_ = chosen[()], -np.array(score, np.float64)[()]
-        return self._keep(result, targets.origin)
+        if alphas is None:
+            self.alpha_ = (np.array(choice, np.float64) * data.alpha_per_lam)[()]
+        else:
+            self.alpha_ = alphas[np.asarray(choice)][()]
+        self.best_score_ = -(np.array(score, np.float64) * data.unit_y**2)[()]
+        return self._keep(result, data)
