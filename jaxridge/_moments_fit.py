@@ -16,7 +16,7 @@ from jaxridge._fitted import Fit, make_fit
 from jaxridge._linalg import einsum, matmul
 from jaxridge._problem import Problem
 from jaxridge._products import apply
-from jaxridge._root import Root
+from jaxridge._root import Root, half_unit
 
 
 class ResidualMoments(NamedTuple):
@@ -58,11 +58,17 @@ def fit_moments(
     all_penalised: bool,
 ) -> Fit:
     flat, grid = flat_grid(lam, per_target)
-    design, along, *centres = training_design(moments, intercept, tikhonov, all_penalised, flat)
+    root, unit = moments.root, half_unit(moments.root.y)[None]
+    slack_xy = None if root.slack_xy is None else root.slack_xy / unit
+    root = root._replace(y=root.y / unit, slack_xy=slack_xy)
+    scaled = replace(moments, root=root, centre_y=moments.centre_y / unit)
+    design, along, *centres = training_design(scaled, intercept, tikhonov, all_penalised, flat)
     design, a = design.at(flat)
     maps = design.maps()
     coef = design.inverse(maps, a).between(maps.right, along)
-    return make_fit(coef, centres[0], centres[1], intercept, grid, moments.targets)
+    return make_fit(
+        coef * unit[None], centres[0], centres[1] * unit, intercept, grid, moments.targets
+    )
 
 
 def _balanced(moments: Any, coef: Array) -> tuple[Root, Array, Array]:

@@ -71,7 +71,11 @@ class Root(NamedTuple):
     def covariances(self) -> tuple[Array, Array, Array]:
         """`xx`, `xy` and `yy`, with no term lost to underflow."""
         root, x, y = self.balanced()
-        return root.xx() * (x[:, None] * x[None]), root.xy() * (x[:, None] * y[None]), root.yy() * y**2
+        return (
+            root.xx() * (x[:, None] * x[None]),
+            root.xy() * (x[:, None] * y[None]),
+            root.yy() * y**2,
+        )
 
     def with_row(self, x: Array, y: Array) -> "Root":
         """Moments about a point that lies (x, y) short of the mean."""
@@ -116,7 +120,9 @@ def reduce_rows(stream: Stream, smooth: Root, divisor: float = 1) -> Root:
     )
 
 
-def triangulate(stream: Stream, quick: bool = True, divisor: float = 1) -> tuple[Array, Array, Array]:
+def triangulate(
+    stream: Stream, quick: bool = True, divisor: float = 1
+) -> tuple[Array, Array, Array]:
     """The p×p R and Qᵀy of x = QR, and each target's squared norm outside Q, over `divisor`.
 
     `quick` permits a Gram matrix where that is accurate.

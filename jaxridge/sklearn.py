@@ -115,7 +115,9 @@ def _without_placeholders(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _in_own_unit(rows: np.ndarray) -> tuple[np.ndarray, float]:
-    sizes = np.abs(rows[tuple(slice(None, None, -(-size // _SAMPLED_PER_AXIS)) for size in rows.shape)])
+    sizes = np.abs(
+        rows[tuple(slice(None, None, -(-size // _SAMPLED_PER_AXIS)) for size in rows.shape)]
+    )
     exponent = int(np.frexp(np.median(sizes[sizes > 0]))[1]) if (sizes > 0).any() else 0
     if abs(exponent) <= _ORDINARY_EXPONENT:
         return rows, 1.0

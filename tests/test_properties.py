@@ -78,7 +78,11 @@ def awkward(draw, shape, exponents=(0, 60, -60)):
     weights[1] = 0
     X, y, weights = (x.astype("float32").astype(float) for x in (X, y, weights))
     unit_x = 2.0 ** draw(st.sampled_from(exponents))
-    unit_y = draw(st.sampled_from([1, unit_x])) if unit_x != 1 else 2.0 ** draw(st.sampled_from(exponents))
+    unit_y = (
+        draw(st.sampled_from([1, unit_x]))
+        if unit_x != 1
+        else 2.0 ** draw(st.sampled_from(exponents))
+    )
     lam = 2.0 ** draw(st.integers(-3, 2))
     passed = [np.float32(x) for x in (X * unit_x, y * unit_y, lam * unit_x**2, weights)]
     if flaw == "placeholders":
@@ -132,7 +136,10 @@ slopes_of_summed_coef = jax.jit(
 
 
 @pytest.mark.parametrize("shape", [(12, 3), (600, 12)], ids=["reflections", "gram"])
-@pytest.mark.parametrize(("unit_x", "unit_y"), [(1e18, 1e18), (1e-18, 1e-18), (1e30, 1e-3), (1e-30, 1), (1e-10, 1e-30), (100, 1e30)])
+@pytest.mark.parametrize(
+    ("unit_x", "unit_y"),
+    [(1e18, 1e18), (1e-18, 1e-18), (1e30, 1e-3), (1e-18, 1), (1e-10, 1e-30), (100, 1e30)],
+)
 def test_moments_in_any_units(shape, unit_x, unit_y):
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape)
