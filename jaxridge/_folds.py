@@ -33,13 +33,13 @@ class HeldOut(NamedTuple):
     centre_x: Array
     centre_y: Array
     # Turns λ into this design's a. NaN for a split without weight.
-    count: Array
+    total: Array
     test: Root
     factor: Array  # turns the errors of `test` into a sum
     weight: Array
 
     def _solve(self, lam: Array) -> Array:
-        design, a = self.design.at(lam, self.count)
+        design, a = self.design.at(lam, self.total)
         return design.inverse(design.maps(), a).solve(self.along)
 
     def squared_error(self, lam: Array) -> Array:
@@ -120,8 +120,8 @@ class Folds:
             root = Root(x, targets, jnp.zeros_like(targets[0]), part.weights)
             factor, weight = jnp.ones_like(scale), part.total_weight()
         root = root.in_basis(design.maps().right)
-        count = scale * self.total
-        return HeldOut(design.slimmed(), along, centre_x, centre_y, count, root, factor, weight)
+        total = scale * self.total
+        return HeldOut(design.slimmed(), along, centre_x, centre_y, total, root, factor, weight)
 
     def map(self, fn: Callable[[HeldOut], Any]) -> Any:
         """Stack `fn` over the splits, holding one at a time."""

@@ -84,8 +84,8 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
             X, y = (_without_placeholders(rows, weights) for rows in (X, y))
         assert_all_finite(y, input_name="y")
         (rows, unit_x), (targets, unit_y) = _in_own_unit(X), _in_own_unit(y)
-        targets, origin, _ = to_table(targets, X.dtype, self.fit_intercept, weights)
-        data = _Data(aligned(rows), targets, origin, unit_x, unit_y, total * unit_x**2, options)
+        values, origin, _ = to_table(targets, X.dtype, self.fit_intercept, weights)
+        data = _Data(aligned(rows), values, origin, unit_x, unit_y, total * unit_x**2, options)
         return data, X, y
 
     def _keep(self, result: Fit, data: _Data) -> Self:
