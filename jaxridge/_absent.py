@@ -23,7 +23,8 @@ def _by_row(flags: Any, rows: Any) -> Any:
 
 
 def _heaviest(rows: Array, weights: Array) -> Array:
-    return lax.stop_gradient(jnp.asarray(rows)[jnp.argmax(weights)])[None]
+    row = lax.stop_gradient(jnp.asarray(rows)[jnp.argmax(weights)])
+    return jnp.where(jnp.any(weights != 0), row, 0)[None]
 
 
 def overwritten(rows: Array, weights: Array, kept: Array) -> Array:

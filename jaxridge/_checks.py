@@ -148,6 +148,7 @@ def checked(
     undefined: str | None = None,
     shown: str | None = None,
     spoil: Callable[[Any, Array], Any] = poison,
+    may_be_empty: bool = False,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Jit a function of keyword arguments, so that bad values raise, or under a trace give NaN.
 
@@ -156,6 +157,7 @@ def checked(
     otherwise `spoil` puts it into the result.
     With `undefined`, NaN from good concrete input raises that message.
     Any bad value in the input named `shown` reaches the result, which is tested in its place.
+    With `may_be_empty`, the test on the device passes `weights` that are all zero.
     Rows of weight zero reach neither the test nor the function, except as `Table.unaltered()`.
     """
 
@@ -167,6 +169,8 @@ def checked(
             inputs = without_absent_rows(inputs) if masked else inputs
             arrays = arrays_of(inputs)
             lam = arrays.pop("lam", None)
+            if may_be_empty and arrays["weights"] is not None:
+                arrays["weights"] = jnp.where(arrays["weights"] == 0, 1, arrays["weights"])
             if lam is None:
                 result = core(**inputs)
                 good = values_are_good(**(arrays | {shown: result} if shown else arrays))

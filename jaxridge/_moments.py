@@ -27,6 +27,7 @@ from jaxridge._checks import (
     require_axes,
     require_count,
     require_shape,
+    require_values,
     working_dtype,
 )
 from jaxridge._fitted import Fit
@@ -58,7 +59,8 @@ class Moments:
     def from_samples(cls, X: Any, y: Any, *, weights: Any = None, noise_var: Any = 0) -> "Moments":
         """The population of these rows: data, or quadrature nodes with their `weights`.
 
-        `X` is `(n, p)` and `y` is `(n,)` or `(n, q)`. Noise given per row is averaged.
+        `X` is `(n, p)` and `y` is `(n,)` or `(n, q)`. Noise given per row is averaged. Traced
+        weights that are all zero give empty moments, so a stream may hold a batch of mere padding.
 
         >>> ridge.Moments.from_samples(X, y).cov_x.shape
         (5, 5)
@@ -68,6 +70,7 @@ class Moments:
         require_targets("y", y.shape, X.shape)
         dtype = working_dtype(X, y)
         weights = read_weights(weights, X.shape, dtype)
+        require_values(weights=weights)
         return _from_samples(
             X=to_table(X, dtype, weights=weights),
             y=to_table(y, dtype, weights=weights),
@@ -361,7 +364,7 @@ def moments_of(X: Table, y: Table, weights: Array | None, noise_var: Array) -> M
     return Moments(count, centre_x, centre_y, root, jnp.broadcast_to(noise_var, targets))
 
 
-_from_samples = checked(spoil=_spoil)(moments_of)
+_from_samples = checked(spoil=_spoil, may_be_empty=True)(moments_of)
 
 
 @checked(

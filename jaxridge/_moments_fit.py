@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxridge._absent import harmless
 from jaxridge._arguments import flat_grid
 from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table, gap
@@ -32,8 +33,9 @@ def training_design(
     """The design that these moments stand for, its readᵀy, and the centres it subtracts."""
     root, centres = moments.root, (moments.centre_x, moments.centre_y)
     if root.mass is not None:
-        problem = Problem(Table(root.x, centres[0]), root.mass, tikhonov, intercept, all_penalised)
-        regression = regress(problem, Table(root.y, centres[1]), lam)
+        x, y = harmless(root.x, root.mass), harmless(root.y, root.mass)
+        problem = Problem(Table(x, centres[0]), root.mass, tikhonov, intercept, all_penalised)
+        regression = regress(problem, Table(y, centres[1]), lam)
         return regression.design, regression.along(), regression.design.centre, regression.centre_y
     if intercept == "none":
         centres = jnp.zeros_like(centres[0]), jnp.zeros_like(centres[1])

@@ -122,6 +122,18 @@ def test_placeholders_do_not_move_the_origin_of_float64_data():
     assert_close(jax.jit(coef)(weights), expected, np.float32)
 
 
+@pytest.mark.parametrize("p", [3, 300], ids=["square", "kept rows"])
+def test_a_batch_of_mere_padding_is_empty(p):
+    X, y, weights = data((24, p), np.float32)
+    weights[12:], X = 0, X + 1e4
+    expected = oracle.parts(X.astype(float), LAM, weights=weights.astype(float))[0] @ y
+    halves = [x.reshape(2, 12, *x.shape[1:]) for x in (filled(X, weights, np.nan), y, weights)]
+    batch = jax.vmap(lambda X, y, w: ridge.Moments.from_samples(X, y, weights=w))(*halves)
+    assert_close(batch.pooled().fit(LAM).coef, expected, np.float32)
+    with pytest.raises(ValueError, match="weights are all zero"):
+        ridge.Moments.from_samples(X, y, weights=0 * weights)
+
+
 def test_a_counted_row_is_still_checked():
     X, y, weights = data(SHAPES["tall"], np.float32)
     X = filled(X, weights, np.nan)
