@@ -91,6 +91,9 @@ def dual_basis(
     right = basis.right * basis.alive[None]
     if weights is None:
         return basis._replace(right=right, span=left, read=left)
+    # If absent rows are all that is null, clear the rounding that derivatives would divide by λ.
+    absent, null = weights == 0, basis.alive == 0
+    left = jnp.where((absent.sum() == null.sum()) & (absent[:, None] != null[None]), 0, left)
     # Rows of weight zero are predicted but not read, which shears the basis.
     scale = jnp.where(weights > 0, root, 1)
     shear = jnp.where((weights > 0)[:, None], 0, matmul(rows, right))
