@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxridge._checks import is_traced, read_parameters, require_count, require_shape
@@ -15,13 +16,24 @@ from jaxridge._results import hidden_field, pytree, set_fields, static_field
 from jaxridge._sampling import with_noise
 
 _standardised = jax.jit(standardise)
+# Under `Uniform`, powers up to this over the width of a panel are integrated to rounding.
+_DEGREE_PER_PANEL = 8
+# Powers of √2 up to this one leave room in float32.
+_MODEST_DEGREE = 64
 
 
 @jax.jit
-def _magnitude(nodes: Array, weights: Array) -> Array:
-    """The power of two nearest to the largest ξ that has any weight."""
+def _magnitude(powers: "Powers", nodes: Array, weights: Array) -> Array:
+    """The largest ξ that has any weight, or a power of two near it, which divides exactly."""
     largest = lax.stop_gradient(jnp.where(weights > 0, jnp.abs(nodes), 0).max())
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest * 0.5**0.5)[1])
+    nearest = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest * 0.5**0.5)[1])
+    return nearest if powers.degree <= _MODEST_DEGREE else largest
+
+
+def _read_xi(xi: Any, like: Array) -> Array:
+    xi = jnp.asarray(xi, like.dtype)
+    require_shape("xi", xi.shape, [(xi.size,)], "ξ is a scalar")
+    return xi
 
 
 class _InBasis:
@@ -53,7 +65,9 @@ class _InBasis:
         unit = None
         if type(self.basis) is Powers:
             with concretely():
-                unit = _magnitude(*self.density.quadrature())
+                density = self.density
+                rule = density._unchecked(self.edges) if self.edges else density.quadrature()
+                unit = _magnitude(self.basis, *rule)
 
         def basis(xi: Array) -> Array:
             values = self.basis(xi) if unit is None else _powers_in(unit, self.basis, xi)
@@ -78,11 +92,16 @@ class _InBasis:
         >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([0.0, 0.5])).shape
         (2, 3)
         """
+        if (
+            type(self.basis) is Powers
+            and type(self.density) is Uniform
+            and self.basis.degree * np.diff(self.edges).max() <= _DEGREE_PER_PANEL
+        ):
+            xi = _read_xi(xi, self.density.low)
+            return _standardised_powers(self.basis, xi, *self.density._unchecked(self.edges))
         basis = self._scaled_basis()
         rule = self._rule(self.density, basis=basis)
-        xi = jnp.asarray(xi, rule.nodes.dtype)
-        require_shape("xi", xi.shape, [(xi.size,)], "ξ is a scalar")
-        return _standardised(basis(xi), rule.values[0], rule.weights)
+        return _standardised(basis(_read_xi(xi, rule.nodes)), rule.values[0], rule.weights)
 
     def _draw_rows(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         own_key, noise_key = jax.random.split(key)
@@ -113,6 +132,12 @@ class _InBasis:
 @jax.jit
 def _powers_in(unit: Array, powers: "Powers", xi: Array) -> Array:
     return powers(xi / unit)
+
+
+@jax.jit
+def _standardised_powers(powers: "Powers", xi: Array, nodes: Array, weights: Array) -> Array:
+    unit = _magnitude(powers, nodes, weights)
+    return standardise(powers(xi / unit), powers(nodes / unit), weights)
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -60,12 +61,12 @@ class Refinable:
     def _edges(self) -> Edges:
         return even_edges(self.panels)
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Any]:
         """Nodes and weights at `points_in(edges, pieces)`."""
         raise NotImplementedError
 
-    def _plain_rule(self) -> tuple[Array, Array]:
-        nodes, weights = self._at(self._edges(), 0)
+    def _unchecked(self, edges: Edges) -> tuple[Array, Any]:
+        nodes, weights = self._at(edges, 0)
         return nodes, weights.ravel()
 
 
@@ -115,11 +116,11 @@ class Uniform(Refinable):
         >>> ridge.models.Uniform(0, 2).quadrature()[0].shape
         (512,)
         """
-        return self._plain_rule()
+        return jax.device_put(self._unchecked(self._edges()))
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Any]:
         points, mass = points_in(edges, pieces, self.low.dtype)
-        return _inside(points, self.low, self.high), jax.device_put(mass)
+        return _inside(points, self.low, self.high), mass
 
 
 @pytree
@@ -155,10 +156,17 @@ class Normal(Refinable):
         >>> ridge.models.Normal(0, 2).quadrature()[0].shape
         (896,)
         """
-        return self._plain_rule()
+        return jax.device_put(self._unchecked(self._edges()))
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Any]:
         return _normal_at(*points_in(edges, pieces, self.mean.dtype), self.mean, self.std)
+
+
+@lru_cache(maxsize=4)
+def _cells(edges: Edges, cells: int, dtype: np.dtype) -> tuple[Points, np.ndarray]:
+    """The ends and widths of `cells` that are shared evenly between the panels."""
+    ends = np.interp(np.linspace(0, len(edges) - 1, cells + 1), np.arange(len(edges)), edges)
+    return Points.of(ends, 0, dtype), np.diff(ends).astype(dtype)
 
 
 @jax.jit
@@ -218,7 +226,7 @@ class Density(Refinable):
     def _edges(self) -> Edges:
         return self.edges
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Array]:
+    def _at(self, edges: Edges, pieces: int) -> tuple[Array, Any]:
         points, mass = points_in(edges, pieces, self.low.dtype)
         nodes = _inside(points, self.low, self.high)
         return nodes, normalised(mass, self._heights(nodes))
@@ -230,10 +238,10 @@ class Density(Refinable):
         return resolve(self, self.edges, f=lambda xi: xi)
 
     def _histogram(self, edges: Edges, cells: int) -> tuple[Array, Array]:
-        """The ends of `cells`, shared evenly between the panels, and the probability below each."""
-        ends = np.interp(np.linspace(0, len(edges) - 1, cells + 1), np.arange(len(edges)), edges)
-        xi = Points.of(ends, 0, self.low.dtype).between(self.low, self.high)
-        return xi, _cumulative(self._heights(_middles(xi)), np.diff(ends).astype(xi.dtype))
+        """The ends of the cells, and the probability below each."""
+        points, widths = _cells(edges, cells, self.low.dtype)
+        xi = points.between(self.low, self.high)
+        return xi, _cumulative(self._heights(_middles(xi)), widths)
 
     def sample(self, key: Array, n: int) -> Array:
         """n draws of ξ, `(n,)`.

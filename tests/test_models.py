@@ -78,6 +78,12 @@ def test_high_powers_under_a_normal(dtype):
     close(model.features([900.0])[0, -1], want, dtype)
 
 
+def test_a_very_high_power():
+    model = models.Polynomial(jnp.sin, 300, 0.1, density=models.Uniform(0, 1.375))
+    want = (1 - 1 / 301) / (1 / 601 - 1 / 301**2) ** 0.5
+    close(model.features([1.375])[0, -1], want, np.float32, scale=3)
+
+
 def test_more_terms_than_the_first_panels_resolve(dtype):
     def basis(x):
         return jnp.cos(np.pi * (x[:, None] + 1) / 2 * np.arange(100, 401, 100, dtype)[None])
