@@ -126,7 +126,8 @@ class _InBasis:
                 basis=lambda xi: basis(xi.astype(dtype)),
                 f=lambda xi: self.f(xi.astype(dtype)),
             )
-        return *_rows(test.values, test.weights, train.values[0], train.weights), test.weights
+        X, mean = _rows(test.values, test.weights, train.values[0], train.weights)
+        return X, mean, test.weights
 
 
 @jax.jit

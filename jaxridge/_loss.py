@@ -58,7 +58,7 @@ def split(loss: Callable[..., Any], closure: list, lam: Any) -> tuple[list, Call
     """Do all of `loss(closure, lam)` that needs no λ. It is then `finish(prepared, lam)`."""
     leaves, structure = jax.tree.flatten(lam)
     count = len(closure)
-    traced = jax.make_jaxpr(lambda *x: loss(x[:count], structure.unflatten(x[count:])))
+    traced = jax.make_jaxpr(lambda *x: loss(x[:count], jax.tree.unflatten(structure, x[count:])))
     varies = [False] * count + [True] * len(leaves)
     parts = _Body(traced(*closure, *leaves), varies, _Scope()).parts([True])
 
@@ -78,6 +78,14 @@ def steps_within(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def _is_costly(step: JaxprEqn) -> bool:
     inner = (x for jaxpr in jaxprs_in_params(step.params) for x in steps_within(jaxpr))
     return step.primitive.name in _COSTLY or any(x.primitive.name in _COSTLY for x in inner)
+
+
+def _size(atom: Any) -> int:
+    return atom.aval.size
+
+
+def _is_smooth(atom: Any) -> bool:
+    return bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
 
 
 def _variables(atoms: Sequence) -> list:
@@ -129,7 +137,7 @@ class _Body:
             if not (used or (may_keep and step.effects)):
                 continue
             if may_keep and not step.effects and self.varying.isdisjoint(used):
-                size = max(x.aval.size for x in used)
+                size = max(map(_size, used))
                 if size <= self.room or (size <= _ROOM_FOR_COSTLY * self.room and _is_costly(step)):
                     kept += used
                     continue
@@ -204,10 +212,10 @@ def _loop_apart(step: JaxprEqn, values: list, varies: list, scope: _Scope) -> li
         slice(consts, consts + carries),
         slice(consts + carries, None),
     )
-    room = max(_LEAST_ROOM, *(x.aval.size for x in step.invars))
+    room = max(_LEAST_ROOM, *(_size(x) for x in step.invars))
     room = (room if scope.room == math.inf else scope.room) / max(length, 1)
     # A carry that is too large to keep from each round is left to the second loop.
-    varies, moves = list(varies), [x.aval.size > room for x in step.invars[state]]
+    varies, moves = list(varies), [_size(x) > room for x in step.invars[state]]
     while True:
         varies[state] = [a or b for a, b in zip(varies[state], moves, strict=True)]
         body = _Body(params["jaxpr"], varies, scope._replace(room=room))
@@ -247,9 +255,8 @@ def _custom_apart(step: JaxprEqn, values: list, varies: list, scope: _Scope) -> 
         return None
     everything = [True] * len(step.outvars)
     value = _Body(step.params["call_jaxpr"], varies, scope).parts(everything)
-    moves = [a and jnp.issubdtype(x.aval.dtype, jnp.inexact) for a, x in zip(varies, step.invars)]  # noqa: B905
-    smooth = all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in step.outvars)
-    if not (value.worthwhile and smooth):
+    moves = [flag and _is_smooth(x) for flag, x in zip(varies, step.invars, strict=True)]
+    if not (value.worthwhile and all(map(_is_smooth, step.outvars))):
         return None
 
     def along_lam(inputs: list, tangents: list) -> tuple[list, list]:

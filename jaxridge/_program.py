@@ -52,14 +52,18 @@ class Program:
         own = [next(remaining) for _ in range(len(self.inputs) - len(leaves))]
         known = dict(zip(self.inputs, own + leaves, strict=True))
         results = evaluate(self.steps, known, self.outputs, _with_arrays_from(remaining))
-        return jax.tree.structure(self.out).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.out), results)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, list]:
     """`fn` as it is now, and the arrays it closes over: `fn(*args) == program(consts, *args)`."""
     leaves, structure = jax.tree.flatten(args)
+
     # JAX always traces a fresh function, so one that reads a changed variable is not stale.
-    traced, out = jax.make_jaxpr(lambda *x: fn(*structure.unflatten(x)), return_shape=True)(*leaves)
+    def fresh(*leaves: Any) -> Any:
+        return fn(*jax.tree.unflatten(structure, leaves))
+
+    traced, out = jax.make_jaxpr(fresh, return_shape=True)(*leaves)
     form, jaxpr = _read_form(traced, ()), traced.jaxpr
     operations = form.operations, jax.tree.structure(out)
     inputs = [*jaxpr.constvars, *jaxpr.invars]
