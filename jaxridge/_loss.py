@@ -212,7 +212,7 @@ def _loop_apart(step: JaxprEqn, values: list, varies: list, scope: _Scope) -> li
         slice(consts, consts + carries),
         slice(consts + carries, None),
     )
-    room = max(_LEAST_ROOM, *(_size(x) for x in step.invars))
+    room: float = max(_LEAST_ROOM, *(_size(x) for x in step.invars))
     room = (room if scope.room == math.inf else scope.room) / max(length, 1)
     # A carry that is too large to keep from each round is left to the second loop.
     varies, moves = list(varies), [_size(x) > room for x in step.invars[state]]
