@@ -1,15 +1,20 @@
 """Each row's residual from the fit without it: (T y)ᵢ / Tᵢᵢ, in the terms of `_residuals`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import blend
+from jaxridge._chunks import map_penalties
+from jaxridge._design import Design
+from jaxridge._factor import Regression
 from jaxridge._inverse import diagonal_of
 from jaxridge._leverage import operator_rows
 from jaxridge._linalg import matmul, weigh
-from jaxridge._residuals import Residuals, for_each_penalty
+from jaxridge._problem import Problem
+from jaxridge._residuals import Residuals, dropped_intercept, for_each_penalty
 
 
 def _at_rows(directions: Array, x: Array) -> Array:
@@ -28,7 +33,7 @@ class LeftOut(NamedTuple):
     diagonal: Array  # (1, n)
 
     @classmethod
-    def of(cls, residuals: Residuals, given: Array) -> "LeftOut":
+    def of(cls, residuals: Residuals, given: Array | None) -> "LeftOut":
         write, along, diagonal, outside, stranded = operator_rows(residuals, given)
         leverages = weigh(lax.stop_gradient(residuals.design.weights), write) * write
         # A row that an unpenalised direction fits alone has no held-out prediction.
@@ -70,3 +75,23 @@ class LeftOut(NamedTuple):
 
         residuals = blend(sharp_residuals, smooth_residuals, a, self)
         return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)
+
+
+def over_left_out(
+    regression: Regression, X: Problem | Design | None, a: Array, reduce: Callable[[Array], Array]
+) -> Array:
+    """Apply `reduce` to the errors `(L, n, q)`, for a few penalties at a time.
+
+    Rows of leverage near 1 are measured again on `X`. Without it, they are NaN.
+    """
+    given = None if X is None else (X.problem if isinstance(X, Design) else X).X.values
+    rows = LeftOut.of(Residuals.of(regression), given)
+
+    def chunk(a: Array) -> Array:
+        errors = rows.errors(a)
+        if regression.design.intercept == "drop":
+            offset, influence = dropped_intercept(regression, a)
+            errors = offset + errors * (1 - influence)
+        return reduce(errors)
+
+    return map_penalties(chunk, a, regression.y.size)

@@ -34,10 +34,13 @@ class OperatorRows(NamedTuple):
     stranded: Array  # (n,): whether unpenalised directions alone fit the row
 
 
-def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
-    """`given` is X before centring, which spreads an outlier's rounding over its whole column."""
+def operator_rows(residuals: Residuals, given: Array | None) -> OperatorRows:
+    """`given` is X before centring, which spreads an outlier's rounding over its whole column.
+
+    Without it, rows that need it count as stranded.
+    """
     residuals, given = lax.stop_gradient((residuals, given))
-    design, y, n = residuals.design, residuals.y, len(given)
+    design, y, n = residuals.design, residuals.y, len(residuals.y)
     write, rounding = design.maps().write, design.basis.rounding
     weights = jnp.ones(n, y.dtype) if design.weights is None else design.weights
     counted, saturated = weights > 0, residuals.dimensions <= 0
@@ -48,6 +51,11 @@ def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
     average = ratios.sum() / residuals.row_count
     room = jnp.where(saturated, leaked / average, residuals.outside_diagonal)
     doubtful = counted & ~(room >= _LEAST_ROOM) & ~jnp.isnan(leaked)
+    plain = OperatorRows(
+        write, residuals.along, residuals.outside_diagonal, residuals.outside, doubtful
+    )
+    if given is None:
+        return plain
 
     def remeasure(state: tuple[OperatorRows, Array]) -> tuple[OperatorRows, Array]:
         found, pending = state
@@ -95,10 +103,7 @@ def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
             put(found.stranded, stranded),
         ), pending & ~own.any(1)
 
-    start = OperatorRows(
-        write, residuals.along, residuals.outside_diagonal, residuals.outside, jnp.zeros(n, bool)
-    )
-    state = tied_to((residuals, given), (start, doubtful))
+    state = tied_to((residuals, given), (plain._replace(stranded=jnp.zeros(n, bool)), doubtful))
     return lax.while_loop(lambda state: any_in_batch(state[1].any()), remeasure, state)[0]
 
 
@@ -131,8 +136,8 @@ def _split_units(
     b, d = jnp.where(helps, b, 0), jnp.where(helps, d, units)
 
     along, outside = _split(design, write, d)
-    pull = apply_tikhonov(None if tikhonov is None else tikhonov.T, apply_tikhonov(tikhonov, b))
-    sharper = matmul(jnp.abs(right.T), jnp.abs(pull)) < 4 * stiffness
-    shares = jnp.where(sharper, along + matmul(right.T, pull) / stiffness, shares)
+    strains, strain = apply_tikhonov(tikhonov, right).T, apply_tikhonov(tikhonov, b)
+    sharper = matmul(jnp.abs(strains), jnp.abs(strain)) < 4 * stiffness
+    shares = jnp.where(sharper, along + matmul(strains, strain) / stiffness, shares)
     size = jnp.sqrt(weigh(design.weights, d**2).sum(0, keepdims=True))
     return shares, outside, design.basis.rounding * size + 16 * epsilon(d) * cancelled

@@ -72,14 +72,10 @@ def apply(matrix: Array, x: Array) -> Array:
 
 def precise_product(A: Array, B: Array) -> Array:
     """A B with some digits more, where its sums cancel (Ozaki et al. 2012). Not differentiable."""
-    steps = 2.0 ** ((jnp.finfo(A.dtype).nmant - 1) // 2)
-
-    def leading(x: Array, axis: int) -> Array:
-        """So few bits of each vector that their inner products are exact."""
-        unit = power_of_two(jnp.abs(x).max(axis, keepdims=True) * x.shape[axis] ** 0.5)
-        return jnp.round(x / unit * steps) / steps * unit
-
-    units = power_of_two(jnp.abs(A).max(0))
-    A, B = A / units[None], B * units[:, None]
-    high_a, high_b = leading(A, 1), leading(B, 0)
+    units = power_of_two(jnp.abs(A).max(0, keepdims=True))
+    A, B = A / units, B * units.T
+    # The leading parts have so few bits that their product is exact.
+    steps = 2.0 ** ((jnp.finfo(A.dtype).nmant - 1 - len(B).bit_length()) // 2)
+    step = power_of_two(jnp.abs(B).max(0, keepdims=True)) / steps
+    high_a, high_b = jnp.round(A * steps) / steps, jnp.round(B / step) * step
     return matmul(high_a, high_b) + (matmul(A - high_a, B) + matmul(high_a, B - high_b))

@@ -18,12 +18,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._autodiff import blend, graft, not_negative
+from jaxridge._centring import Table
 from jaxridge._design import Design
 from jaxridge._factor import Regression
 from jaxridge._gram_basis import split_targets
 from jaxridge._inverse import Inverse, logdet_change, trace, trace_of_sandwich
-from jaxridge._linalg import matmul, weigh
+from jaxridge._linalg import einsum, matmul, weigh
 from jaxridge._products import apply
+from jaxridge._units import unit_of
 
 
 @jax.custom_jvp
@@ -53,6 +55,25 @@ def for_each_penalty(inverse: Inverse, fn: Callable[[Inverse], Array]) -> Array:
     """Lay the `(L·Q,)` or `(L·Q, n)` results of `fn` out as `(L, 1 or n, Q)`."""
     count, _, columns = inverse.a.shape
     return fn(inverse.one_penalty_each()).reshape(count, columns, -1).mT
+
+
+def in_own_units(y: Table) -> tuple[Table, Array]:
+    """The targets as columns of about size 1, and the units `(1, q)` that make them so."""
+    y = Table(y.values, y.origin).as_matrix()
+    units = unit_of(y.values, 0)
+    return jax.tree.map(lambda x: x / units, y), units
+
+
+def dropped_intercept(regression: Regression, a: Array) -> tuple[Array, Array]:
+    """The intercept `(L, 1, q)`, and the weight `(L, n, Q)` of each row's target in it."""
+    design, maps = regression.design, regression.design.maps()
+    inverse, mean_x = design.inverse(maps, a), matmul(design.centre.sum(0), maps.right)
+    x = inverse.solve(regression.along())
+    offset = regression.centre_y.sum(0)[None, None] - einsum("k,lkq->lq", mean_x, x)[:, None]
+    pull = inverse.solve(
+        jnp.broadcast_to(mean_x[:, None], (len(mean_x), a.shape[2])), transposed=True
+    )
+    return offset, design.shares()[None, :, None] - apply(maps.read, pull)
 
 
 class Residuals(NamedTuple):

@@ -2,32 +2,34 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._absent import may_have_absent_rows
 from jaxridge._arguments import FIT, flat_grid, read_lam
 from jaxridge._autodiff import derivative_only
 from jaxridge._centring import Table
-from jaxridge._checks import checked
-from jaxridge._chunks import map_penalties
+from jaxridge._checks import checked, is_traced
 from jaxridge._design import Design
-from jaxridge._factor import Regression, factored, read_regression, regress
+from jaxridge._factor import factored, read_regression, regress
 from jaxridge._fit import coefficients
-from jaxridge._left_out import LeftOut
-from jaxridge._linalg import einsum, matmul, weigh
+from jaxridge._held_out import predictions, predictions_with_absent_rows
+from jaxridge._left_out import over_left_out
+from jaxridge._linalg import matmul, weigh
 from jaxridge._problem import Problem
-from jaxridge._products import apply
-from jaxridge._residuals import Residuals
+from jaxridge._residuals import Residuals, dropped_intercept, in_own_units
+from jaxridge._units import times_square
 
 NOTHING_LEFT = (
     "the score does not exist: the intercept and the unpenalised columns fit a row exactly, "
     "so too few rows are left to judge by"
 )
 
-# (X, y, flat λ) -> (L, q), or (L, n, q) for predictions
+# (X, y, flat λ) -> (L, q)
 Score = Callable[[Problem | Design, Table, Array], Array]
 
 
@@ -49,7 +51,7 @@ def loo(
     >>> ridge.loo(X, y, jnp.logspace(-3, 1, 5)).shape
     (5,)
     """
-    return _evaluate(loo_score, X, y, lam, per_target, intercept, weights, tikhonov)
+    return _leave_out(loo_score, _read(X, y, lam, per_target, intercept, weights, tikhonov))
 
 
 def loo_predict(
@@ -64,10 +66,16 @@ def loo_predict(
 ) -> Array:
     """Each row's prediction by the fit without that row: `lam.shape + y.shape`.
 
+    A row of weight zero gets the full fit's prediction, or NaN if its `X` is not finite.
+
     >>> ridge.loo_predict(X, y, 0.1).shape
     (20,)
     """
-    return _evaluate(_loo_predictions, X, y, lam, per_target, intercept, weights, tikhonov)
+    inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
+    if not may_have_absent_rows(inputs):
+        return _leave_out(predictions, inputs)
+    found, unknown = _defined_score(score=predictions_with_absent_rows, **inputs)
+    return jnp.where(unknown, jnp.nan, found)
 
 
 def gcv(
@@ -88,7 +96,8 @@ def gcv(
     >>> ridge.gcv(X, y, 0.1).shape
     ()
     """
-    return _evaluate(gcv_score, X, y, lam, per_target, intercept, weights, tikhonov)
+    inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
+    return _defined_score(score=gcv_score, **inputs)
 
 
 def reml(
@@ -109,7 +118,8 @@ def reml(
     >>> ridge.reml(X, y, 0.1).shape
     ()
     """
-    return _evaluate(_reml_score, X, y, lam, per_target, intercept, weights, tikhonov)
+    inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
+    return _likelihood(score=_reml_score, **inputs)
 
 
 def reml_noise_var(
@@ -128,29 +138,22 @@ def reml_noise_var(
     >>> print(f"{ridge.reml_noise_var(X, y, best.lam):.2f}")
     0.01
     """
-    return _evaluate(_reml_noise_var, X, y, lam, per_target, intercept, weights, tikhonov)
+    inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
+    return _defined_score(score=_reml_noise_var, **inputs)
 
 
-def _evaluate(
-    score: Score,
-    X: Any,
-    y: Any,
-    lam: Any,
-    per_target: bool,
-    intercept: str,
-    weights: Any,
-    tikhonov: Any,
-) -> Array:
+def _read(
+    X: Any, y: Any, lam: Any, per_target: bool, intercept: str, weights: Any, tikhonov: Any
+) -> dict[str, Any]:
     source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     lam = read_lam(lam, targets.values.dtype, targets.values.shape[1:] if per_target else None)
-    run = _likelihood if score is _reml_score else _defined_score
-    return run(X=source, y=targets, lam=lam, score=score, per_target=bool(per_target))
+    return dict(X=source, y=targets, lam=lam, per_target=bool(per_target))
 
 
-def _score(X: Problem | Design, y: Table, lam: Array, score: Score, per_target: bool) -> Array:
+def _score(X: Problem | Design, y: Table, lam: Array, score: Callable, per_target: bool) -> Any:
     flat, grid = flat_grid(lam, per_target)
-    result = score(X, y, flat)
-    return result.reshape(grid + result.shape[1:-1] + y.values.shape[1:])
+    targets = y.values.shape[1:]
+    return jax.tree.map(lambda x: x.reshape(grid + x.shape[1:-1] + targets), score(X, y, flat))
 
 
 _defined_score = checked("score", "per_target", undefined=NOTHING_LEFT)(_score)
@@ -158,73 +161,60 @@ _defined_score = checked("score", "per_target", undefined=NOTHING_LEFT)(_score)
 _likelihood = checked("score", "per_target")(_score)
 
 
-def _dropped_intercept(regression: Regression, a: Array) -> tuple[Array, Array]:
-    """The intercept `(L, 1, q)`, and the weight `(L, n, Q)` of each row's target in it."""
-    design, maps = regression.design, regression.design.maps()
-    inverse, mean_x = design.inverse(maps, a), matmul(design.centre.sum(0), maps.right)
-    x = inverse.solve(regression.along())
-    offset = regression.centre_y.sum(0)[None, None] - einsum("k,lkq->lq", mean_x, x)[:, None]
-    pull = inverse.solve(
-        jnp.broadcast_to(mean_x[:, None], (len(mean_x), a.shape[2])), transposed=True
-    )
-    return offset, design.shares()[None, :, None] - apply(maps.read, pull)
+@checked("score", "per_target")
+def _attempt(score: Callable, **inputs: Any) -> tuple[Array, Array]:
+    result = _score(score=partial(score, careful=False), **inputs)
+    return result, jnp.isfinite(result.sum())
 
 
-def _over_left_out(
-    X: Problem | Design, design: Design, y: Table, lam: Array, reduce: Callable[[Array], Array]
-) -> Array:
-    regression = regress(design, y)
-    rows = LeftOut.of(Residuals.of(regression), X.X.values if isinstance(X, Problem) else X.rows)
-
-    def chunk(a: Array) -> Array:
-        left_out = rows.errors(a)
-        if design.intercept == "drop":
-            offset, influence = _dropped_intercept(regression, a)
-            left_out = offset + left_out * (1 - influence)
-        return reduce(left_out)
-
-    return map_penalties(chunk, design.total * lam, y.values.size)
+def _leave_out(score: Callable, inputs: dict[str, Any]) -> Array:
+    """An eager call compiles the care for outliers only once it meets one."""
+    if not is_traced(inputs):
+        result, sufficed = _attempt(score=score, **inputs)
+        if not is_traced(sufficed) and sufficed:
+            return result
+    return _defined_score(score=score, **inputs)
 
 
-def loo_score(X: Problem | Design, y: Table, lam: Array) -> Array:
-    design = factored(X)
+def loo_score(X: Problem | Design, y: Table, lam: Array, careful: bool = True) -> Array:
+    (design, a), (y, units) = factored(X).at(lam), in_own_units(y)
     shares = weigh(design.weights, jnp.ones_like(design.rows[:, 0])) / design.total
-    return _over_left_out(X, design, y, lam, lambda errors: matmul(errors.mT**2, shares))
-
-
-def _loo_predictions(X: Problem | Design, y: Table, lam: Array) -> Array:
-    targets = y.as_matrix().absolute()[None]
-    return _over_left_out(X, factored(X), y, lam, lambda errors: targets - errors)
+    squares = over_left_out(
+        regress(design, y), X if careful else None, a, lambda errors: matmul(errors.mT**2, shares)
+    )
+    return times_square(squares, units)
 
 
 def gcv_score(X: Problem | Design, y: Table, lam: Array) -> Array:
-    regression = regress(X, y)
+    y, units = in_own_units(y)
+    regression, a = regress(X, y).at(lam)
     design, residuals = regression.design, Residuals.of(regression)
-    a = design.total * lam
     if design.intercept == "drop":
         squares = residuals.sum_of_squares(a)
-        squares += design.total * _dropped_intercept(regression, a)[0] ** 2
+        squares += design.total * dropped_intercept(regression, a)[0] ** 2
         left = 1 + residuals.trace(a) * residuals.divisor(a, residuals.dimensions <= 0)
     else:
         squares, left = residuals.sum_of_squares(a, rescale=True), residuals.trace(a)
-    return (squares / design.total * (residuals.row_count / left) ** 2)[:, 0]
+    return times_square((squares / design.total * (residuals.row_count / left) ** 2)[:, 0], units)
 
 
 def _contrasts(X: Problem | Design, y: Table, lam: Array) -> tuple[Residuals, Array, Array]:
-    """The residuals, nλ, and how many dimensions of y the flat priors leave."""
-    residuals = Residuals.of(regress(X, y))
-    design = residuals.design
-    free = (design.basis.alive * (design.basis.stiffness == 0).astype(lam.dtype)).sum()
-    return residuals, design.total * lam, residuals.row_count - int(design.problem.centres) - free
+    """The residuals, their penalty a, and how many dimensions of y the flat priors leave."""
+    regression, a = regress(X, y).at(lam)
+    residuals, design = Residuals.of(regression), regression.design
+    free = (design.basis.alive * (design.basis.root_stiffness == 0).astype(lam.dtype)).sum()
+    return residuals, a, residuals.row_count - int(design.problem.centres) - free
 
 
 def _reml_noise_var(X: Problem | Design, y: Table, lam: Array) -> Array:
+    y, units = in_own_units(y)
     residuals, a, dimensions = _contrasts(X, y, lam)
     objective = residuals.objective(a) * residuals.divisor(a, residuals.dimensions <= 0)
-    return objective[:, 0] / dimensions
+    return times_square(objective[:, 0] / dimensions, units)
 
 
 def _reml_score(X: Problem | Design, y: Table, lam: Array) -> Array:
+    y, units = in_own_units(y)
     residuals, a, dimensions = _contrasts(X, y, lam)
     design = residuals.design
     # If the fit can interpolate, the rescalings of these two terms cancel.
@@ -236,13 +226,13 @@ def _reml_score(X: Problem | Design, y: Table, lam: Array) -> Array:
         twice -= jnp.log(jnp.where(design.weights > 0, design.weights, 1)).sum()
     if design.problem.tikhonov is not None and not design.problem.dual:
         twice -= _penalty_logdet_change(design.problem.tikhonov)
-    return twice[:, 0] / 2
+    return twice[:, 0] / 2 + dimensions * jnp.log(units)
 
 
 def _penalty_logdet_change(tikhonov: Array) -> Array:
     """Zero, with the derivatives of log pdet ΓᵀΓ at constant rank."""
     if tikhonov.ndim == 1:
-        return derivative_only(jnp.log(jnp.where(tikhonov == 0, 1, tikhonov**2)).sum())
+        return derivative_only(2 * jnp.log(jnp.where(tikhonov == 0, 1, jnp.abs(tikhonov))).sum())
     return _matrix_logdet_change(tikhonov)
 
 

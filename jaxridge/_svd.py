@@ -26,7 +26,7 @@ _ALONE = 5
 # A spectrum goes on below its last clear value for up to this factor.
 _TAIL = 16
 # Values this far below the largest are factored again, apart from the others.
-_SECOND_LOOK = 2e-3
+_SECOND_LOOK = 1e-3
 
 
 class Svd(NamedTuple):
@@ -67,7 +67,8 @@ def spectrum(product: Array, Z: Array) -> Spectrum:
     smallest = jnp.where(alive, squares, jnp.inf).min()
     condition = squares[0] / smallest
     rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
-    in_range = (smallest > smallest_safe_square(Z)) & jnp.isfinite(aside)
+    underflowed = (aside == 0) | (dead[None] & (product != 0)).any()
+    in_range = (smallest > smallest_safe_square(Z)) & jnp.isfinite(aside) & ~underflowed
     accurate = in_range & (condition < condition_limit(Z))
     return Spectrum(jnp.sqrt(jnp.where(alive, squares, 0)), vectors, rounding, condition, accurate)
 
@@ -97,50 +98,69 @@ def column_norms(Z: Array) -> Array:
     return largest * jnp.sqrt(((Z / jnp.where(largest > 0, largest, 1)[None]) ** 2).sum(0))
 
 
-def _rounding(Z: Array) -> float:
-    # Double precision has digits to spare for a margin.
-    return epsilon(Z) * (1 if Z.dtype == jnp.float32 else 8)
-
-
 def _tolerance(Z: Array) -> float:
     """What a QR may add to the rounding of Z, at worst."""
+    # Double precision has digits to spare for a margin.
+    margin = 1 if Z.dtype == jnp.float32 else 8
     # Wider designs are factored in longer blocks of rows, which round more.
     growth = 2.5 if min(Z.shape) < 64 else 4
-    return _rounding(Z) * (8 + max(Z.shape) ** 0.25 + growth * min(Z.shape) ** 0.5)
+    return margin * epsilon(Z) * (8 + max(Z.shape) ** 0.25 + growth * min(Z.shape) ** 0.5)
 
 
 def by_reflections(Z: Array, norms: Array | None = None) -> Svd:
     """`norms` are the columns' norms before any projection that left rounding in them."""
     Z, norms = lax.stop_gradient((Z, norms))
-    (n, p), own_norms = Z.shape, column_norms(Z)
+    (n, p), own_norms, tolerance, eps = Z.shape, column_norms(Z), _tolerance(Z), epsilon(Z)
     # A square Z may be the triangle of a longer one, and hold the rounding of that QR.
-    is_data = norms is None and not 0 <= n - p <= 1 and Z.dtype == jnp.float32
-    allowance = _ALONE if is_data else _tolerance(Z) / _rounding(Z) / 2
+    allowance = _ALONE if norms is None and not 0 <= n - p <= 1 else tolerance / eps / 2
     norms = own_norms if norms is None else norms
+    # Reflections keep small rows only after the large ones.
     if p > n:
-        order = jnp.argsort(-own_norms)  # reflections keep small rows only after the large ones
+        order = jnp.argsort(-own_norms)
         Z, norms = Z.T[order], norms[order]
+    else:
+        swap = jnp.array([0, 1], jnp.int32) * lax.argmax(jnp.abs(Z).sum(1), 0, jnp.int32)
+        Z = Z.at[swap].set(Z[swap[::-1]])
+    graded = own_norms.max() > _SIMILAR_SCALES * jnp.where(own_norms > 0, own_norms, jnp.inf).min()
+    possible, is_small = jnp.arange(min(n, p)) < (own_norms > 0).sum(), min(n, p) <= _SMALL
 
-    def cancelled(left: Array, right: Array) -> Array:
-        """Rank is decided on unit-norm columns: by how much must cancel to give each value."""
-        terms = jnp.abs(norms[:, None] * (left if p > n else right))
-        return column_norms(terms) + terms.sum(0) / n**0.5
+    def judge(left: Array, values: Array, right: Array) -> tuple[Array, Array]:
+        """Which values are alive, and for each the size whose rounding the SVD left in it."""
+        # A direction is null if its columns, whatever their units, cancel to rounding.
+        terms = jnp.abs(norms[:, None] * (left if p > n else right) / values[None])
+        cancelling = jnp.sqrt((terms**2).sum(0)) + terms.sum(0) / n**0.5
+        heights = jnp.where(possible & (values > 0), 1 / cancelling, 0)
+        sizes = jnp.maximum(values / heights, jnp.where(graded | is_small, 0, values[0]))
+        certain = values > tolerance * sizes
+        if Z.dtype != jnp.float32:
+            return certain, sizes
+        # The worst case is far above the usual one, so measure the others against the rows.
+        doubtful = ~certain & _stands_out(heights / eps, allowance)
+        image = matmul(Z, matmul(right, jnp.where(doubtful, heights / values, 0)))
+        image -= matmul(left, jnp.where(certain, matmul(image, left), 0))
+        return certain | (doubtful & (matmul(image, image) > (_CLEAR * eps) ** 2)), sizes
 
-    left, values, right = _tall_svd(Z, own_norms, cancelled, allowance)
+    if Z.dtype == jnp.float32 and not is_small:
+        left, values, right, alive = _with_second_look(Z, graded, judge)
+    else:
+        left, values, right = _tall_svd(Z, graded)
+        alive = judge(left, values, right)[0]
     if p > n:
         left, right = right, left[jnp.argsort(order)]
-    return Svd(left, values, right, jnp.asarray(_tolerance(Z), Z.dtype))
+    else:
+        left = left.at[swap].set(left[swap[::-1]])
+    return Svd(left, jnp.where(alive, values, 0), right, jnp.asarray(tolerance, Z.dtype))
 
 
-def _stands_out(heights: Array, allowance: float) -> Array:
+def _stands_out(roundings: Array, allowance: float) -> Array:
     """Which values are more than rounding, given their heights in roundings.
 
     The smallest are not if one error, of a norm up to `allowance`, could make them all.
     """
-    below = jnp.where(heights[None] <= heights[:, None], heights[None] ** 2, 0).sum(1)
-    clear = (heights > _CLEAR) & (below > allowance**2)
-    weakest = jnp.where(clear, heights, jnp.inf).min()
-    return heights > jnp.maximum(weakest / _TAIL, _FAINT)
+    below = jnp.where(roundings[None] <= roundings[:, None], roundings[None] ** 2, 0).sum(1)
+    clear = (roundings > _CLEAR) & (below > allowance**2)
+    weakest = jnp.where(clear, roundings, jnp.inf).min()
+    return clear | (roundings > jnp.maximum(weakest / _TAIL, _FAINT))
 
 
 class _Pass(NamedTuple):
@@ -148,52 +168,30 @@ class _Pass(NamedTuple):
     values: Array
     right: Array
     alive: Array
-    bound: Array  # the values below this are still to be found
-    count: Array
+    bound: Array  # the values below this are still to be found: at first, all
 
 
-def _tall_svd(
-    A: Array, norms: Array, cancelled: Callable[[Array, Array], Array], allowance: float
-) -> tuple[Array, Array, Array]:
-    """One QR and SVD, and a second for the small values if they are real but coarse.
-
-    `norms` are those of the design's columns, which may be the rows of A.
-    """
-    k = A.shape[1]
-    graded = norms.max() > _SIMILAR_SCALES * jnp.where(norms > 0, norms, jnp.inf).min()
-    possible = jnp.arange(k) < (norms > 0).sum()
+def _with_second_look(
+    A: Array, graded: Array, judge: Callable[[Array, Array, Array], tuple[Array, Array]]
+) -> tuple[Array, Array, Array, Array]:
+    """`_tall_svd`, once more for small values that are real but coarse, and which are alive."""
 
     def factor(last: _Pass) -> _Pass:
-        first, small = last.count == 0, last.values < last.bound
+        first, small = jnp.isinf(last.bound), last.values < last.bound
         columns, right = fall_back(~first, lambda: _deflated(A, last), lambda: (A, last.right))
-        Q, R = _solvers.qr(columns)
-        turn_left, values, turn_right = _square_svd(R, graded)
-        left = jnp.where(small[None], matmul(Q, turn_left), last.left)
+        left, values, turn = _tall_svd(columns, graded)
+        # This pass spreads a rounding of its own, though a far smaller one.
+        values = jnp.where(first | graded | (values > 64 * epsilon(A) * values[0]), values, 0)
+        left = jnp.where(small[None], left, last.left)
         values = jnp.where(small, values, last.values)
-        right = jnp.where(
-            small[None], matmul(right, jnp.where(small[:, None], turn_right, 0)), right
-        )
+        right = jnp.where(small[None], matmul(right, jnp.where(small[:, None], turn, 0)), right)
+        alive, sizes = judge(left, values, right)
+        coarse = first & alive & (values < _COARSE * epsilon(A) * sizes)
+        return _Pass(left, values, right, alive, _SECOND_LOOK * jnp.where(coarse, sizes, 0).max())
 
-        scales = cancelled(left, right)
-        heights = jnp.where(possible & (values > 0), values / scales / _rounding(A), 0)
-        alive = _stands_out(heights, allowance)
-        # Divide and conquer spreads the rounding of the largest value over all.
-        reach = jnp.maximum(scales, jnp.where(graded | (k <= _SMALL), 0, values[0]))
-        coarse = first & (values < _COARSE * epsilon(A) * reach)
-        # Most such values are null, as with dummy variables. Measure the highest on the rows.
-        highest = jnp.argmax(jnp.where(coarse, heights, -1))
-        image = matmul(A, right[:, highest] / scales[highest])
-        image -= matmul(left, jnp.where(coarse, 0, matmul(image, left)))
-        null = coarse & (matmul(image, image) <= (_CLEAR * _rounding(A)) ** 2)
-        alive &= ~null
-        bound = _SECOND_LOOK * jnp.where(coarse & alive, reach, 0).max()
-        alive = jnp.where(last.bound > 0, alive, last.alive)
-        return _Pass(left, values, right, alive, bound, last.count + 1)
-
-    zeros, one = jnp.zeros(k, A.dtype), jnp.ones((), A.dtype)
-    start = _Pass(jnp.zeros_like(A), zeros, jnp.diag(zeros + 1), zeros > 0, one, jnp.int32(0))
-    found = lax.while_loop(lambda last: any_in_batch(last.bound > 0), factor, tied_to(A, start))
-    return found.left, jnp.where(found.alive, found.values, 0), found.right
+    zeros = jnp.zeros(A.shape[1], A.dtype)
+    start = tied_to(A, _Pass(A, zeros, jnp.diag(zeros + 1), zeros > 0, zeros[0] + jnp.inf))
+    return lax.while_loop(lambda last: any_in_batch(last.bound > 0), factor, start)[:4]
 
 
 def _deflated(A: Array, last: _Pass) -> tuple[Array, Array]:
@@ -201,13 +199,18 @@ def _deflated(A: Array, last: _Pass) -> tuple[Array, Array]:
 
     The others' columns are set just above them all, so that an SVD keeps the two kinds apart.
     """
-    small = (last.values < last.bound)[None]
-    settled = jnp.where(small, 0, last.left)
-    image = jnp.where(small, precise_product(A, last.right), 0)
-    stray = matmul(settled.T, image)
-    angles = jnp.where(small.T, 0, stray / last.values[:, None])
-    columns = jnp.where(small, image - matmul(settled, stray), 2 * last.bound * last.left)
+    small, image = (last.values < last.bound)[None], precise_product(A, last.right)
+    stray = jnp.where(small & ~small.T, matmul(last.left.T, image), 0)
+    angles = jnp.where(stray == 0, 0, stray / last.values[:, None])
+    level = 2 * jnp.where(small[0], last.values, 0).max() + last.bound / 32
+    columns = jnp.where(small, image - matmul(last.left, stray), level * last.left)
     return columns, last.right + matmul(last.right, angles.T - angles)
+
+
+def _tall_svd(A: Array, graded: Array) -> tuple[Array, Array, Array]:
+    Q, R = _solvers.qr(A)
+    left, values, right = _square_svd(R, graded)
+    return matmul(Q, left), values, right
 
 
 def _square_svd(R: Array, graded: Array) -> tuple[Array, Array, Array]:

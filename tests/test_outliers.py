@@ -1,0 +1,160 @@
+"""Scores and held-out predictions with outliers, placeholders and extreme units, against refits."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+
+import jaxridge as ridge
+
+TALL, WIDE = (60, 6), (36, 40)
+LAMS = np.array([1e-6, 0.1, 30.0])
+seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+
+
+def data(shape, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=shape)
+    return X, X[:, :2] + 0.3 * rng.normal(size=(len(X), 2))
+
+
+def refits(X, Y, lam, weights=None, intercept="fit", tikhonov=None):
+    """Each row's prediction by a float64 QR with sorted rows and pivoted columns."""
+    X, Y, (n, p) = np.asarray(X, float), np.asarray(Y, float), X.shape
+    weights = np.ones(n) if weights is None else np.asarray(weights, float)
+    virtual = (float(lam) * weights.sum()) ** 0.5 * (np.eye(p) if tikhonov is None else tikhonov)
+    found = np.zeros(Y.shape)
+    for i in range(n):
+        kept = (np.arange(n) != i) & (weights > 0)
+        w = weights[kept]
+        mean_x, mean_y = (w @ A[kept] / w.sum() * (intercept != "none") for A in (X, Y))
+        A = np.r_[w[:, None] ** 0.5 * (X[kept] - mean_x), virtual]
+        B = np.r_[w[:, None] ** 0.5 * (Y[kept] - mean_y), np.zeros((len(virtual), Y.shape[1]))]
+        order = np.argsort(-np.abs(A).max(1))
+        Q, R, pivots = scipy.linalg.qr(A[order], mode="economic", pivoting=True)
+        coef = scipy.linalg.solve_triangular(R, Q.T @ B[order])[np.argsort(pivots)]
+        found[i] = (X[i] - mean_x) @ coef + mean_y if intercept == "fit" else X[i] @ coef
+    return found
+
+
+def refit_score(X, Y, lam, weights=None, **options):
+    return np.average((refits(X, Y, lam, weights, **options) - Y) ** 2, 0, weights)
+
+
+@st.composite
+def awkward(draw, shape):
+    """X, Y and weights with a few kinds of trouble at once."""
+    X, Y = data(shape, draw(st.integers(0, 1000)))
+    weights, huge = np.ones(len(X)), st.sampled_from([30, -9999, 99999, 1e8])
+    kinds = st.sampled_from(["entry", "weight", "tail", "target", "absent", "alone"])
+    for row, kind in enumerate(draw(st.lists(kinds, min_size=1, max_size=3, unique=True))):
+        if kind == "entry":
+            X[row, row] = draw(huge)
+        elif kind == "weight":
+            weights[row] = abs(draw(huge))
+        elif kind == "tail":
+            X[:, row] = np.exp(4 * X[:, row])
+        elif kind == "target":
+            Y[row, 1] = draw(huge)
+        elif kind == "absent":
+            weights[row], X[row, 3], Y[row] = 0, draw(huge), 1e30
+        else:
+            X[:, row] = np.arange(len(X)) == row
+    return X, Y, weights
+
+
+@jax.jit
+def held_out(X, Y, lams, weights):
+    return ridge.loo_predict(X, Y, lams, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [(TALL, "float32"), (WIDE, "float32"), (TALL, "float64")]
+)
+@seeded
+@given(st.data())
+def test_predictions_are_those_of_refits(shape, kind, drawn):
+    X, Y, weights = (x.astype(kind) for x in drawn.draw(awkward(shape)))
+    lams = (LAMS * len(X) / weights.sum()).astype(kind)
+    with jax.enable_x64(kind == "float64"):
+        found = np.asarray(held_out(X, Y, lams, weights))
+    sizes = np.abs(Y) * (weights > 0)[:, None]
+    others = np.array([np.delete(sizes, i, 0).max(0) for i in range(len(X))])
+    for lam, ours in zip(lams, found, strict=True):
+        expected = refits(X, Y, lam, weights)
+        # An outlier in X multiplies the rounding of a coefficient, even of a small one.
+        reach = np.abs(expected) + others * (1 + 0.01 * np.abs(X).max(1, keepdims=True))
+        assert (np.abs(ours - expected) / reach).max() < 3000 * np.finfo(kind).eps
+
+
+def test_an_eager_call_meets_an_outlier_after_ordinary_data():
+    for where, value in [((7, 0), 0), ((7, 0), 50), ((9, 1), -9999), ((7, 0), 1e9)]:
+        X, Y = (x.astype("float32") for x in data(TALL))
+        X[where], Y = value, Y + Y[:, ::-1]
+        np.testing.assert_allclose(ridge.loo(X, Y, 0.1), refit_score(X, Y, 0.1), rtol=1e-4)
+    X, Y = (x.astype("float32") for x in data(TALL))
+    X[7], Y[7] = -9999, -9999
+    np.testing.assert_allclose(ridge.loo(X, Y, 0.1), refit_score(X, Y, 0.1), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (TALL, dict(intercept="drop", tikhonov=np.diff(np.eye(6), axis=0))),
+        (WIDE, dict(intercept="none")),
+    ],
+)
+def test_scores_and_their_slopes_with_a_penalty_for_each_target(shape, options):
+    X, Y = (x.astype("float32") for x in data(shape))
+    X[7, 0], X[20, 3], lams = 99999, -9999, np.array([0.05, 2], "float32")
+
+    def score(lams, X):
+        each = ridge.loo(ridge.factor(X, **options), Y, lams, per_target=True)
+        return each.sum(), each
+
+    slopes, scores = jax.jit(jax.grad(score, has_aux=True))(lams, X)
+    for target, lam in enumerate(lams.astype(float)):
+        low, middle, high = (
+            refit_score(X, Y, lam * step, **options)[target] for step in (0.999, 1, 1.001)
+        )
+        assert scores[target].item() == approx(middle, rel=1e-3)
+        assert slopes[target].item() == approx((high - low) / 0.002 / lam, rel=1e-2)
+
+
+def test_a_batch_in_which_few_rows_or_all_have_high_leverage():
+    X, Y = (x.astype("float32") for x in data(WIDE))
+    batch = np.stack([X, X, X])
+    batch[1, 7, 0], batch[2, 5] = 99999, X[6]
+    found = jax.jit(jax.vmap(lambda X: ridge.loo(X, Y, 1e-7)))(batch)
+    np.testing.assert_allclose(found, [refit_score(X, Y, 1e-7) for X in batch], rtol=1e-3)
+
+
+def test_an_absent_row_without_features_has_no_prediction():
+    (X, Y), weights = (x.astype("float32") for x in data(TALL)), np.ones(60, "float32")
+    expected = refits(X[1:], Y[1:], 0.1)
+    X[0, 2], Y[0], weights[0] = np.nan, np.inf, 0
+    found = np.asarray(held_out(X, Y, LAMS.astype("float32"), weights))[1]
+    assert np.isnan(found[0]).all()
+    np.testing.assert_allclose(found[1:], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [TALL, WIDE])
+def test_scores_do_not_depend_on_units(shape):
+    @jax.jit
+    def scores(X, Y, lam, gamma):
+        design = ridge.factor(X, tikhonov=gamma)
+        return [f(design, Y, lam) for f in (ridge.loo, ridge.gcv, ridge.reml_noise_var, ridge.reml)]
+
+    def in_units(x, y, gamma):
+        inputs = X * x, Y * y, 0.1 * (x / gamma) ** 2, np.linspace(1, 2, shape[1]) * gamma
+        *squares, reml = np.asarray(scores(*map(np.float32, inputs)), float)
+        return *(square / y**2 for square in squares), reml - (len(X) - 1) * np.log(y)
+
+    X, Y = data(shape)
+    expected = in_units(1, 1, 1)
+    for unit in (1e-18, 1e18):
+        for units in [(unit, 1, 1), (1, unit, 1), (1, 1, unit), (unit, 1 / unit, unit)]:
+            np.testing.assert_allclose(in_units(*units), expected, rtol=1e-4)
