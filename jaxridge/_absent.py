@@ -14,8 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 Inputs = dict[str, Any]
+
+# Zeros, or ones while a derivative in its argument is taken. A custom_jvp would be forgotten
+# inside a scan.
+_perturbed = Primitive("perturbed")
+_perturbed.def_impl(jnp.zeros_like)
+_perturbed.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_perturbed, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+batching.defvectorized(_perturbed)
+ad.primitive_jvps[_perturbed] = lambda primals, tangents: (jnp.ones_like(primals[0]), tangents[0])
 
 
 def _by_row(flags: Any, rows: Any) -> Any:
@@ -33,7 +44,7 @@ def overwritten(rows: Array, weights: Array, kept: Array) -> Array:
 
 
 def _needed(rows: Array, weights: Array) -> Array:
-    """Rows that count, and ordinary ones that do not: the derivative in their weight reads them."""
+    """Rows that count and, for a derivative in the weights, ordinary ones that do not."""
     rows, counted = lax.stop_gradient(rows).reshape(len(rows), -1), weights != 0
     anchor = _heaviest(rows, weights)
     distance = jnp.abs(rows - anchor)
@@ -42,7 +53,7 @@ def _needed(rows: Array, weights: Array) -> Array:
     borrowed = jnp.maximum(reach.max(), jnp.abs(anchor))
     reach = jnp.where(reach > 0, reach, jnp.where(borrowed > 0, borrowed, 1))
     ordinary = (distance * float(jnp.finfo(rows.dtype).eps) ** 0.25 <= reach).all(1)
-    return counted | ordinary
+    return counted | (ordinary & (_perturbed.bind(jnp.asarray(weights)) > 0))
 
 
 def harmless(rows: Array, weights: Array | None) -> Array:
