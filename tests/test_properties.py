@@ -138,7 +138,7 @@ slopes_of_summed_coef = jax.jit(
 @pytest.mark.parametrize("shape", [(12, 3), (600, 12)], ids=["reflections", "gram"])
 @pytest.mark.parametrize(
     ("unit_x", "unit_y"),
-    [(1e18, 1e18), (1e-18, 1e-18), (1e30, 1e-3), (1e-18, 1), (1e-10, 1e-30), (100, 1e30)],
+    [(1e18, 1e18), (1e-18, 1e-18), (1e30, 1e-3), (1e-30, 1), (1e-10, 1e-30), (100, 1e30)],
 )
 def test_moments_in_any_units(shape, unit_x, unit_y):
     rng = np.random.default_rng(0)
