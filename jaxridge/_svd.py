@@ -27,6 +27,7 @@ _ALONE = 5
 _TAIL = 16
 # Values this far below the largest are factored again, apart from the others.
 _SECOND_LOOK = 1e-3
+_MOST_PASSES = 20
 
 
 class Svd(NamedTuple):
@@ -66,7 +67,7 @@ def spectrum(product: Array, Z: Array) -> Spectrum:
     alive = squares > -aside / 2
     smallest = jnp.where(alive, squares, jnp.inf).min()
     condition = squares[0] / smallest
-    rounding = _tolerance(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
+    rounding = rounding_of_qr(Z) * jnp.sqrt(condition) + epsilon(Z) * condition
     underflowed = (aside == 0) | (dead[None] & (product != 0)).any()
     in_range = (smallest > smallest_safe_square(Z)) & jnp.isfinite(aside) & ~underflowed
     accurate = in_range & (condition < condition_limit(Z))
@@ -98,7 +99,7 @@ def column_norms(Z: Array) -> Array:
     return largest * jnp.sqrt(((Z / jnp.where(largest > 0, largest, 1)[None]) ** 2).sum(0))
 
 
-def _tolerance(Z: Array) -> float:
+def rounding_of_qr(Z: Array) -> float:
     """What a QR may add to the rounding of Z, at worst."""
     # Double precision has digits to spare for a margin.
     margin = 1 if Z.dtype == jnp.float32 else 8
@@ -110,7 +111,7 @@ def _tolerance(Z: Array) -> float:
 def by_reflections(Z: Array, norms: Array | None = None) -> Svd:
     """`norms` are the columns' norms before any projection that left rounding in them."""
     Z, norms = lax.stop_gradient((Z, norms))
-    (n, p), own_norms, tolerance, eps = Z.shape, column_norms(Z), _tolerance(Z), epsilon(Z)
+    (n, p), own_norms, tolerance, eps = Z.shape, column_norms(Z), rounding_of_qr(Z), epsilon(Z)
     # A square Z may be the triangle of a longer one, and hold the rounding of that QR.
     allowance = _ALONE if norms is None and not 0 <= n - p <= 1 else tolerance / eps / 2
     norms = own_norms if norms is None else norms
@@ -222,13 +223,37 @@ def _square_svd(R: Array, graded: Array) -> tuple[Array, Array, Array]:
         order = jnp.argsort(-column_norms(R))
         Q, sorted_R = _solvers.qr(R[:, order])
         left, values, right = _solvers.graded_svd(sorted_R)
-        return matmul(Q, left), values, right.T[jnp.argsort(order)]
+        left, right = matmul(Q, left), right.T[jnp.argsort(order)]
+        return left, values, _with_small_entries(R, left, values, right)
 
     def plain() -> tuple[Array, Array, Array]:
         left, values, right = _solvers.svd(R)
         return left, values, right.T
 
     return sorted_first() if len(R) <= _SMALL else fall_back(graded, sorted_first, plain)
+
+
+def _with_small_entries(R: Array, left: Array, values: Array, right: Array) -> Array:
+    """An SVD rounds all entries of `right` alike, though a long column magnifies its own.
+
+    So take out what R·right holds of far larger directions. Each pass gains the type's digits.
+    """
+    eps, norms = epsilon(R), column_norms(R)
+    apart = values[None] < values[:, None] * _SECOND_LOOK
+
+    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        right, _, passes = state
+        stray = matmul(left.T, matmul(R, right))
+        small = apart & (jnp.abs(stray) < _COARSE * eps * values[:, None])
+        new = right - matmul(right, jnp.where(small, stray / values[:, None], 0))
+        spoilt = small & (jnp.abs(stray) > _COARSE * eps * matmul(norms, jnp.abs(new))[None])
+        return new, spoilt.any(), passes + 1
+
+    def unfinished(state: tuple[Array, Array, Array]) -> Array:
+        return any_in_batch(state[1]) & (state[2] < _MOST_PASSES)
+
+    graded = norms.max() > _SIMILAR_SCALES * jnp.where(norms > 0, norms, jnp.inf).min()
+    return lax.while_loop(unfinished, refine, tied_to(R, (right, graded, jnp.int32(0))))[0]
 
 
 def reflect(direction: Array, rows: Array) -> Array:

@@ -62,3 +62,14 @@ def test_a_near_duplicate_is_told_from_a_duplicate():
     fit = ridge.fit(X, (faint + X[:, 2]).astype("float32"), [0, 0])
     assert ridge.dof(X, [0, 0])[0] == 99
     assert np.std(np.asarray(fit.predict(X)[0]) - X[:, 2] - faint) < 0.1
+
+
+@pytest.mark.parametrize("shape", [(16, 6), (100, 30)])
+@pytest.mark.parametrize("unit", [1e4, 1e8, 1e14])
+def test_least_squares_ignores_the_unit_of_each_column(shape, unit):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=shape), rng.normal(size=shape[0])
+    units = np.resize([unit, 1, 1 / unit, 1, unit**0.5], shape[1])
+    expected = np.linalg.lstsq(X - X.mean(0), y)[0]
+    found = ridge.fit(np.float32(X * units), np.float32(y), [0.0, 0.0]).coef[0]
+    np.testing.assert_allclose(np.asarray(found) * units, expected, atol=3e-4 * abs(expected).max())
