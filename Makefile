@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Settings that slow a peer's BLAS would flatter us.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: demo test lint pytest manual bench gpu
+.PHONY: demo test lint pytest manual bench gpu gpu-compile
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -23,13 +23,22 @@ manual: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
 bench: $(VENV)/installed
-	for job in grid embedding selection breadth overhead billion; do $(BENCH) bench/$$job.py || exit; done
+	for job in grid spectra embedding selection breadth overhead billion; do $(BENCH) bench/$$job.py || exit; done
 
 # Installs nothing: it uses the JAX, pytest and optax that a GPU machine already has.
 gpu:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 240 $(PYTHON) -m pytest -q -n 8 \
-		tests/test_cases.py tests/test_grid.py tests/test_sweep.py tests/test_values.py; \
+		tests/test_cases.py tests/test_grid.py tests/test_spectra.py tests/test_sweep.py tests/test_values.py; \
 	status=$$?; PYTHONPATH=. timeout 220 $(PYTHON) bench/gpu.py && exit $$status
+
+# Needs no GPU, but Python 3.12 or later and 4 GB of packages.
+gpu-compile: .venv-cuda/installed
+	JAX_PLATFORMS=cpu .venv-cuda/bin/python bench/gpu_compile.py
+
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q -e . "jax[cuda13]==0.11.2"
+	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """10⁹ cells of the paper's model in float32, summarised. An argument sets another size."""
 
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import numpy as np
 from timing import duration, peak_memory, race, seconds, table
 
 import jaxridge as ridge
+from jaxridge._cells import find_cells
+from jaxridge._sweep import read_sweep
 
 MODEL = ridge.models.Polynomial(jnp.exp, degree=20, noise_var=0.1)
 GRID = dict(n=20, ps=range(1, 21), lams=np.logspace(-6, 1, 64))
@@ -20,13 +23,11 @@ def summarise(draws):
 
 def kernel_alone(draws):
     """The same chunks on the same threads, but drawn beforehand and then thrown away."""
-    from jaxridge._sweep import read_sweep
-
-    job = read_sweep(
-        jax.random.key(0), MODEL, *GRID.values(), draws, None, None, "fit", None, None, None
-    )
-    own = job.inputs()(0)
-    return lambda: sum(count for _, count, _ in job.grid.run(lambda _: own, False, print))
+    options = None, None, "fit", None, None, None
+    grid = read_sweep(jax.random.key(0), MODEL, *GRID.values(), draws, *options)
+    own = grid.source.reader(grid.schedule.chunk, None, True)(0)
+    grid = grid._replace(source=SimpleNamespace(draws=grid.draws, reader=lambda *_: lambda _: own))
+    return lambda: sum(count for _, count, _ in grid.runner(find_cells)(grid.starts))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ DRY_RUN = "--dry-run" in sys.argv
 DRAWS = dict(small=(16_000, 2000), mid=(1024, 64), large=(64, 4))
 # The baselines compile once per p. They are timed on evenly spread p and scaled to all.
 SIZES_TIMED = 2 if DRY_RUN else 8
-# Per cell of the paper's model, counted from the recursion's three stages.
-FLOPS, BYTES_STORED, BYTES_MOVED = 3200, 12, 4500
+# Per cell of the paper's model, roughly. `make gpu-compile` counts the last.
+FLOPS, BYTES_STORED, BYTES_MOVED = 900, 12, 600
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from jaxridge._errors import Errors, error_spread, errors
 from jaxridge._factor import factor
 from jaxridge._fit import fit
 from jaxridge._fitted import Fit
-from jaxridge._grid import error_grid
+from jaxridge._grid import error_grid, factor_grid
 from jaxridge._grid_results import Best, GridErrors
 from jaxridge._kfold import kfold, kfold_predict
 from jaxridge._matrices import condition_number, dof, resolvent, shrinkage, virtual_samples
@@ -15,9 +15,10 @@ from jaxridge._moments import Moments
 from jaxridge._posterior import Posterior, posterior
 from jaxridge._score_grid import gcv_grid, loo_grid
 from jaxridge._scores import gcv, loo, loo_predict, reml, reml_noise_var
+from jaxridge._spectra import Spectra
 from jaxridge._splits import forward_splits
 from jaxridge._summary import Summary, sweep_summary
-from jaxridge._sweep import sweep, sweep_chunks
+from jaxridge._sweep import factor_sweep, sweep, sweep_chunks
 from jaxridge._sweep_tune import sweep_tune
 from jaxridge._tally import Tally
 from jaxridge._tune import Tuned, tune
@@ -31,6 +32,7 @@ __all__ = [
     "GridErrors",
     "Moments",
     "Posterior",
+    "Spectra",
     "Summary",
     "Tally",
     "Tuned",
@@ -41,6 +43,8 @@ __all__ = [
     "errors",
     "estimator_distribution",
     "factor",
+    "factor_grid",
+    "factor_sweep",
     "fit",
     "forward_splits",
     "gcv",

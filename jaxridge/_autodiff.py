@@ -47,11 +47,11 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """`jax.jvp`, tracing nothing for leaves with a symbolic zero tangent."""
+    """`jax.jvp`, tracing nothing for leaves whose tangent is None or a symbolic zero."""
+    structure: Any
     leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
-    }
+    changes = enumerate(structure.flatten_up_to(tangents))
+    moving = {i: t for i, t in changes if not isinstance(t, SymbolicZero | None)}
 
     def of_moving(values: dict[int, Array]) -> Any:
         return fn(*jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)]))

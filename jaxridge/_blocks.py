@@ -1,8 +1,17 @@
-"""The grid kernel for many columns: add them in blocks, each from a spectral checkpoint.
+"""Values of a grid with hundreds of columns and few λ, where a CPU finds the updates too dear.
 
-An eigendecomposition of T at the anchor (see `_anchors`) makes the columns so far diagonal for
-every λ. A block of b more columns then needs only a b×b Cholesky factor per λ; the rest is
-matrix products. Only the n×n side is ever decomposed, so wide designs cost no more.
+One QR of a design stacked on its virtual samples at an anchor λ₀ gives columns C with
+XᵀX + λΓᵀΓ = Uᵀ(ρI + (1 − ρ)CᵀC)U, where ρ = λ/λ₀. U is triangular, so this holds for every
+leading block, and the middle matrix has condition at most max(ρ, 1/ρ) however bad X is.
+
+Let w be a column made orthonormal to those before it under the middle matrix, q = Cw, and
+f = FU⁻¹w for the test rows F. Adding it changes the residual operator T, and the map FG from
+targets to test predictions, by
+
+    T −= q qᵀ,    FG += f qᵀ.
+
+An eigendecomposition of T at the anchor makes the columns so far diagonal for every λ. A block of
+b more then needs only a b×b Cholesky factor per λ, and the rest is matrix products.
 """
 
 from functools import partial
@@ -14,25 +23,27 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge import _solvers
-from jaxridge._anchors import Nested, Totals, lost_pivot, lost_to_peak
+from jaxridge._block_plan import BlockPlan, Windows
 from jaxridge._linalg import einsum, matmul, pad_to
-from jaxridge._plan import Plan
-from jaxridge._products import gram, outer
-from jaxridge._svd import by_reflections, column_norms
+from jaxridge._products import outer
+from jaxridge._root import Root
+from jaxridge._spectrum import Sums
+from jaxridge._triangle import Triangle
+
+# By the size of the type: how far a pivot may fall, or the variance after its peak, and how much
+# longer than the anchor's root the columns may be if some direction is null.
+_CANCELLATION = {4: 500, 8: 1e7}
 
 
-class Checkpoint(NamedTuple):
-    """The columns so far, in the basis `vectors` of the rows, which makes T diagonal."""
+class _Step(NamedTuple):
+    """The columns so far and a block of further ones, in a basis that makes T diagonal."""
 
-    vectors: Array  # (m, m)
-    fitted: Array  # (r, m): FG = fitted diag(gain)
-    gain: Array  # (L, m)
-    leak: Array  # (L, m): T
-
-
-class _Block(NamedTuple):
-    C: Array  # (m, b)
+    leak: Array  # (m,): T at the anchor
+    y: Array  # (q, m)
+    C: Array  # (b, m)
+    fitted: Array  # (r, m): FG at the anchor
     F: Array  # (r, b)
+    targets: Array  # (r, q)
 
 
 def _row_sums(x: Array) -> Array:
@@ -45,14 +56,6 @@ def _times(x: Array, matrix: Array) -> Array:
     return matmul(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 
 
-def _fewer_test_rows(nested: Nested, fitted: Array, block: _Block) -> tuple[Nested, Array, _Block]:
-    """Rotate the test rows into as many as the checkpoint, the block and the targets span."""
-    points, joined = nested.points, jnp.concatenate([fitted, block.F, nested.t], 1)
-    joined = jnp.concatenate([joined[:points], _solvers.qr_triangle(joined[points:])])
-    fitted, F, t = jnp.split(joined, np.cumsum([fitted.shape[1], block.F.shape[1]]), 1)
-    return nested._replace(t=t), fitted, block._replace(F=F)
-
-
 def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Array]:
     """Add a block of columns at the anchor, where T = root rootᵀ: its U, its C and the new root.
 
@@ -60,15 +63,13 @@ def _absorb(root: Array, block: Array, penalty: Array) -> tuple[Array, Array, Ar
     diagonal, U holds leftovers.
     """
     m, width = block.shape
-    packed, scales = _solvers.qr_reflectors(
-        jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)])
-    )
+    stacked = jnp.concatenate([matmul(block.T, root).T, jnp.diag(penalty)])
+    packed, scales = _solvers.qr_reflectors(stacked)
     above, diagonal = np.tri(*packed.shape) == 0, np.eye(*packed.shape, dtype=root.dtype)
     Vt = jnp.where(scales[:, None] == 0, 0, jnp.where(above, packed, diagonal))
     # The product of the reflections is I − V S⁻¹ Vᵀ.
-    S = jnp.where(
-        above[:, :width], outer(Vt), diagonal[:, :width] / jnp.where(scales == 0, 1, scales)[None]
-    )
+    pivots = diagonal[:, :width] / jnp.where(scales == 0, 1, scales)[None]
+    S = jnp.where(above[:, :width], outer(Vt), pivots)
     pushed = _solvers.divide_upper(S, matmul(root, Vt[:, :m].T))
     rotated = pad_to(root, m, m + width) - matmul(pushed, Vt)
     return packed.T[:width], rotated[:, :width], rotated[:, width:]
@@ -94,9 +95,7 @@ def _orthonormal_combinations(middle: Array) -> Array:
     b = len(middle)
     identity = np.eye(b, dtype=middle.dtype)
 
-    def sweep(
-        state: tuple[Array, Array, Array], k: Array
-    ) -> tuple[tuple[Array, Array, Array], Array]:
+    def sweep(state: Any, k: Array) -> tuple[Any, Array]:
         # Updating with the previous row keeps XLA's loop over λ vectorised.
         swept = state[0] - state[1][:, None] * state[2][None]
         row, unit = swept[k], jnp.asarray(identity)[k][:, None]
@@ -109,133 +108,134 @@ def _orthonormal_combinations(middle: Array) -> Array:
     return (identity[None] - np.tri(b, k=-1, dtype=middle.dtype)[None] * rows) * lax.rsqrt(pivots)
 
 
-def evaluate(
-    nested: Nested, before: Checkpoint, rho: Array | None = None, block: _Block | None = None
-) -> Totals:
-    """Totals at a checkpoint, and after each column of the `block` that follows it."""
-    vectors, fitted, gain, leak = before
-    y, groups, targets = matmul(nested.y.T, vectors), nested.groups(), nested.targets
-    noise = None if nested.noise is None else matmul(vectors.T, matmul(nested.noise, vectors))
+def _evaluate(step: _Step, rho: Array, groups: list[slice]) -> Sums:
+    """After each column of the block, if any, for unit noise in the rows that it reaches."""
+    _, y, C, fitted, F, targets = step
+    b, leaked = len(C), rho[:, None] * step.leak[None]
+    gain = 1 / (1 - step.leak[None] + leaked)
+    leak, passing, tau = leaked * gain, rho[:, None] * gain, (1 - rho)[:, None]
     residuals = (leak[:, None] * y[None])[:, :, None]
-    misses = (nested.t.T[None] - _times(gain[:, None] * y[None], fitted.T))[:, :, None]
-    if noise is None:
-        energy = _row_sums(leak**2)[:, None]
-        variances = [matmul(gain**2, _row_sums(fitted[rows].T ** 2))[:, None] for rows in groups]
-    else:
-        energy = matmul(leak**2, jnp.diagonal(noise))[:, None]
-        variances = [
-            _row_sums(matmul(gain, gram(fitted[rows]) * noise) * gain)[:, None] for rows in groups
-        ]
+    misses = (targets.T[None] - _times(gain[:, None] * y[None], fitted.T))[:, :, None]
+    energy = _row_sums(leak**2)[None]
+    variances = [matmul(gain**2, _row_sums(fitted[rows].T ** 2))[None] for rows in groups]
 
-    if block is not None and rho is not None:
-        C, b = matmul(block.C.T, vectors), block.C.shape[1]
-        passing, tau = rho[:, None] * gain, (1 - rho)[:, None]
-        middle = einsum("ijm,lm->ijl", C[:, None] * C[None], tau * passing)
-        W = _orthonormal_combinations(
-            middle + np.eye(b, dtype=rho.dtype)[..., None] * rho[None, None]
-        )
-        z = _times(W, C)
-        q = passing[:, None] * z
-        f = _times(W, block.F.T) - _times((tau * gain)[:, None] * z, fitted.T)
-        noisy_q = q if noise is None else _times(q, noise)
-        # Column k meets each earlier one twice and itself once.
-        meetings = (np.tri(b) + np.tri(b, k=-1)).astype(rho.dtype)[None] * matmul(noisy_q, q.mT)
-        so_far = np.tri(b + 1, b, k=-1, dtype=rho.dtype)
+    def sums(residuals: Array, energy: Array, misses: Array, variances: list[Array]) -> Sums:
+        parts = [residuals, *(misses[..., rows] for rows in groups)]
+        train, *biases = (_row_sums(x**2).transpose(2, 0, 1) for x in parts)
+        return Sums(train, energy[..., None], biases, [x[..., None] for x in variances])
 
-        def accumulate(start: Array, vectors: Array, with_checkpoint: Array) -> Array:
-            within = _row_sums(meetings * matmul(vectors, vectors.mT))
-            changes = within + 2 * _row_sums(with_checkpoint * noisy_q)
-            return start + matmul(changes, so_far.T)
+    if b == 0:
+        return sums(residuals, energy, misses, variances)
+    middle = einsum("ijm,lm->ijl", C[:, None] * C[None], tau * passing)
+    W = _orthonormal_combinations(middle + np.eye(b, dtype=rho.dtype)[..., None] * rho[None, None])
+    z = _times(W, C)
+    q, f = passing[:, None] * z, _times(W, F.T) - _times((tau * gain)[:, None] * z, fitted.T)
+    # Column k meets each earlier one twice and itself once.
+    so_far = np.tri(b, dtype=rho.dtype)
+    meetings = (so_far + np.tri(b, k=-1, dtype=rho.dtype))[None] * matmul(q, q.mT)
 
-        energy = accumulate(energy, q, -leak[:, None] * q)
-        variances = [
-            accumulate(start, f[..., rows], gain[:, None] * _times(f[..., rows], fitted[rows]))
+    def noise(start: Array, vectors: Array, with_checkpoint: Array) -> Array:
+        changes = _row_sums(meetings * matmul(vectors, vectors.mT))
+        changes += 2 * _row_sums(with_checkpoint * q)
+        return start + matmul(so_far, changes.T)
+
+    moved = so_far[None, None] * einsum("lkm,qm->lqk", q, y)[:, :, None]
+    return sums(
+        residuals - einsum("lqsk,lkm->lqsm", moved, q),
+        noise(energy, q, -leak[:, None] * q),
+        misses - einsum("lqsk,lkr->lqsr", moved, f),
+        [
+            noise(start, f[..., rows], gain[:, None] * _times(f[..., rows], fitted[rows]))
             for start, rows in zip(variances, groups, strict=True)
-        ]
-        moved = so_far[None, None] * einsum("lkm,qm->lqk", q, y)[:, :, None]
-        residuals -= einsum("lqsk,lkm->lqsm", moved, q)
-        misses -= einsum("lqsk,lkr->lqsr", moved, f)
-
-    bias = jnp.stack([_row_sums(misses[:, :targets, :, rows] ** 2).T for rows in groups], 1)
-    variance = jnp.stack([x.T for x in variances], 1)
-    return Totals(
-        _row_sums(residuals[:, :targets] ** 2).T,
-        energy.T,
-        bias,
-        variance,
-        misses[:, targets:, :, 0].T,
+        ],
     )
 
 
-def by_blocks(nested: Nested, plan: Plan, anchor: Array, rho: Array) -> tuple[Totals, Array]:
-    """Totals for each p of the plan."""
-    m, starts = len(nested.X), np.array(plan.starts)
-    shapes, shape_of_block = plan.shapes, plan.shape_of_each_block()
-    padded = [
-        pad_to(x.T, plan.columns + plan.width)
-        for x in (nested.X, nested.F, jnp.sqrt(anchor) * nested.gamma)
-    ]
+def _at_anchor(
+    triangle: Triangle, test: Root, penalty: Array, rho: Array, blocks: BlockPlan
+) -> tuple[Sums, Array]:
+    (m, P), starts, limit = triangle.X.shape, np.array(blocks.starts), _CANCELLATION[rho.itemsize]
+    points = len(test.x) - P
+    groups = [slice(None)] if points == 1 else [slice(1, None), slice(1)]
+    padded = [pad_to(x.T, P + blocks.width) for x in (triangle.X, test.x, penalty)]
 
-    @partial(jax.jit, static_argnums=(0, 1))
-    def cropped(
-        size: int, reach: int, root: Array, fitted: Array, block: _Block, first: Array
-    ) -> Totals:
-        """`evaluate` on the rows that `reach` columns touch, of which `size` are decomposed."""
-        part, residual, bias = nested.leading(reach)
-        rows, test_rows = len(part.y), len(part.t)
-        anchor_leak, vectors = _diagonalise(size, rows, root, first)
-        leaked = rho[:, None] * anchor_leak[None]
-        gain = 1 / (1 - anchor_leak[None] + leaked)
-        fitted, block = fitted[:test_rows, :rows], _Block(block.C[:rows], block.F[:test_rows])
-        if plan.test_rows(reach) < reach:
-            part, fitted, block = _fewer_test_rows(part, fitted, block)
-        before = Checkpoint(vectors, matmul(fitted, vectors), gain, leaked * gain)
-        found = evaluate(part, before, rho, block if plan.borders else None)
-        return found._replace(
-            residual=found.residual + residual[None, :, None],
-            energy=found.energy + nested.noise_diagonal()[rows:].sum(),
-            bias=found.bias + bias[None, ..., None],
+    def cropped(size: int, reach: int, root: Array, C: Array, tested: Any, first: Array) -> Any:
+        """`_evaluate` on the rows that `reach` columns touch, of which `size` are decomposed."""
+        rows, r = min(reach, m), points + reach
+        leak, vectors = _diagonalise(size, rows, root, first)
+        fitted, F, targets = tested[0][:r, :rows], tested[1][:r], test.y[:r]
+        if blocks.test_rows(reach) < reach:
+            joined = jnp.concatenate([fitted, F, targets], 1)
+            joined = jnp.concatenate([joined[:points], _solvers.qr_triangle(joined[points:])])
+            fitted, F, targets = jnp.split(joined, [rows, rows + blocks.width], 1)
+        y, C, fitted = (matmul(x, vectors) for x in (triangle.y[:rows].T, C[:rows].T, fitted))
+        sums = _evaluate(_Step(leak, y, C, fitted, F, targets), rho, groups)
+        outside = (triangle.y[rows:] ** 2).sum(0) + triangle.outside
+        untested = (test.y[r:] ** 2).sum(0) + test.rest
+        has_null = (leak > 0.99).sum(dtype=first.dtype) + jnp.minimum(first, rows) > rows
+        return has_null, sums._replace(
+            train=sums.train + outside[None, None],
+            noise=sums.noise + (triangle.dimensions - rows),
+            biases=[sums.biases[0] + untested[None, None], *sums.biases[1:]],
         )
 
-    def advance(
-        carry: tuple[Array, Array], step: tuple[Any, ...]
-    ) -> tuple[tuple[Array, Array], tuple[Totals, Array]]:
+    def advance(carry: tuple[Array, Array], step: tuple[Any, ...]) -> tuple[Any, Any]:
         (root, fitted), (first, real, shape) = carry, step
-        X, F, penalty = (lax.dynamic_slice_in_dim(x, first, plan.width).T for x in padded)
+        X, F, penalty = (lax.dynamic_slice_in_dim(x, first, blocks.width).T for x in padded)
         X, F = jnp.where(real[None], X, 0), jnp.where(real[None], F, 0)
         U, C, new_root = _absorb(root, X, jnp.where(real, penalty, 1))
-        block = _Block(C, _solvers.divide_upper(U, F - matmul(fitted, X)))
-        branches = [partial(cropped, *plan.padded_size(last)) for last in shapes]
-        operands = root, fitted, block, first
-        if shape_of_block.max() == len(shapes):
+        F = _solvers.divide_upper(U, F - matmul(fitted, X))
+        new_fitted = fitted + matmul(F, C.T)
+        operands = root, C, (fitted, F), first
+        if not blocks.borders:
+            operands = (
+                new_root,
+                C[:, :0],
+                (new_fitted, F[:, :0]),
+                first + real.sum(dtype=first.dtype),
+            )
+        branches = [partial(cropped, *blocks.padded_size(last)) for last in blocks.shapes]
+        if shapes.max() == len(branches):
             skipped = jax.eval_shape(branches[0], *operands)
             branches.append(partial(lambda *_: jax.tree.map(jnp.zeros_like, skipped)))
-        found = lax.switch(shape, branches, *operands)
-        return (new_root, fitted + matmul(block.F, C.T)), (found, lost_pivot(U, X))
-
-    initial = jnp.eye(m, dtype=rho.dtype), jnp.zeros((len(nested.F), m), rho.dtype)
-    real = np.arange(plan.width)[None] < np.diff([*starts, plan.columns])[:, None]
-    found, spoilt = lax.scan(advance, initial, (starts.astype(np.uint32), real, shape_of_block))[1]
-    blocks = plan.block_of_each_p()
-    picks = blocks * found.energy.shape[1] + np.array(plan.ps) - starts[blocks]
-    chosen = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[picks], found)
-    return chosen, spoilt.any() | lost_to_peak(found.variance.swapaxes(0, 1))
-
-
-def by_svd(nested: Nested, ps: tuple[int, ...], a: Array) -> Totals:
-    """A checkpoint at every p, each from its own SVD: slow, but right down to λ = 0."""
-    X, F = nested.X / nested.gamma[None], nested.F / nested.gamma[None]
-    norms = column_norms(X)
-
-    def one(p: Array) -> Totals:
-        kept = jnp.arange(len(norms), dtype=p.dtype) < p
-        left, values, right, _ = by_reflections(
-            jnp.where(kept[None], X, 0), jnp.where(kept, norms, 0)
+        has_null, sums = lax.switch(shape, branches, *operands)
+        squares = (X**2).sum(0) / limit**2
+        sound = (jnp.diagonal(U) ** 2 > squares).all() & ~(
+            has_null & ((squares > penalty**2) & (penalty != 0)).any()
         )
-        alive, total = (values > 0)[None], values[None] ** 2 + a[:, None]
-        gain = jnp.where(alive, values[None] / total, 0)
-        leak = jnp.where(alive, a[:, None] / total, 1)
-        fitted = matmul(F, jnp.where(kept[:, None], right, 0))
-        return evaluate(nested, Checkpoint(left, fitted, gain, leak))
+        return (new_root, new_fitted), (sums, sound)
 
-    return jax.tree.map(lambda x: x[:, 0], lax.map(one, np.array(ps, np.int32)))
+    initial = jnp.eye(m, dtype=rho.dtype), jnp.zeros((len(test.x), m), rho.dtype)
+    real = np.arange(blocks.width)[None] < np.diff([*starts, P])[:, None]
+    shapes = blocks.shape_of_each_block().astype(np.int32)
+    sums, sound = lax.scan(advance, initial, (starts.astype(np.uint32), real, shapes))[1]
+    # The variance is a running sum within each block.
+    peaked = [(x > limit * x[:, -1:]).any() for x in sums.variances]
+    picks = blocks.block_of_each_p()
+    if blocks.borders:
+        picks = np.flatnonzero(real)[np.array(blocks.plan.ps) - 1]
+    sums = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[picks], sums)
+    return sums, ~sound.all() | jnp.stack(peaked).any()
+
+
+def by_blocks(
+    triangle: Triangle,
+    test: Root,
+    diagonal: Array | None,
+    intercept: str,
+    blocks: BlockPlan,
+    windows: Windows,
+) -> tuple[Sums, Array]:
+    """Sums for each p and λ, and whether rounding may have spoilt them."""
+    gamma = jnp.ones_like(triangle.X[0]) if diagonal is None else diagonal
+
+    def one(window: tuple[Array, Array]) -> tuple[Sums, Array]:
+        return _at_anchor(triangle, test, jnp.sqrt(window[0]) * gamma, window[1], blocks)
+
+    sums, doubtful = lax.map(one, (windows.anchors, windows.ratios))
+    sums = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3)[:, windows.places], sums)
+    # The first test row's prediction may include the training mean, and the origin's does.
+    n, means = triangle.dimensions + int(intercept != "none"), [int(intercept == "fit"), 1]
+    variances = [(jnp.maximum(x, 0) + means[i]) / n for i, x in enumerate(sums.variances)]
+    sums = sums._replace(noise=jnp.maximum(sums.noise, 0) / n, variances=variances)
+    return sums, doubtful.any() | ~jnp.isfinite(sum(x.sum() for x in jax.tree.leaves(sums)))

@@ -43,3 +43,21 @@ def fall_back(needed: Array, careful: Callable[[], Any], fast: Callable[[], Any]
     """Run `careful` if any problem of a batch needs it, and otherwise only `fast`."""
     branches = (lambda branch=branch: tied_to(needed, branch()) for branch in (careful, fast))
     return lax.cond(any_in_batch(needed), *branches)
+
+
+def set_row(place: Array, rows: Array, row: Array, axis: int = 0) -> Array:
+    """For a `place` that a batch shares. Plain vmap would make it a scatter, which copies more."""
+
+    @custom_vmap
+    def update(place: Array, rows: Array, row: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(rows, row, place, axis, allow_negative_indices=False)
+
+    @update.def_vmap
+    def _(size: int, batched: list[bool], place: Array, *arrays: Array) -> tuple[Array, bool]:
+        rows, row = (
+            x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+            for x, has_axis in zip(arrays, batched[1:], strict=True)
+        )
+        return set_row(place[0] if batched[0] else place, rows, row, axis + 1), True
+
+    return update(place, rows, row)

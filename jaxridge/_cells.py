@@ -1,138 +1,178 @@
-"""The grid's cells for many draws: batched, repaired where doubtful, and differentiable."""
+"""The grid's cells for many draws, by the routes of `_slopes`."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxridge._autodiff import graft, jvp_of_perturbed
-from jaxridge._checks import poison, values_are_good
+from jaxridge._autodiff import graft
+from jaxridge._block_plan import BlockPlan
+from jaxridge._blocks import by_blocks
+from jaxridge._checks import poison
 from jaxridge._chunks import map_chunks
-from jaxridge._host import on_cpu
-from jaxridge._nested import as_triangle, by_kernel
+from jaxridge._draws import (
+    Found,
+    Inputs,
+    Job,
+    good_draws,
+    make_draw,
+    map_draws,
+    noise_is_by_row,
+    over_draws,
+    per_draw,
+    rotated_draw,
+    visit_spectra,
+)
+from jaxridge._errors import assemble, exact_errors
+from jaxridge._factor import regress
+from jaxridge._perturbation import Change, perturbed_cells
 from jaxridge._plan import Plan
 from jaxridge._problem import Problem
-from jaxridge._sizes import Cells, Draw, one_size_at_a_time
+from jaxridge._sizes import for_each_size, visit_factors
+from jaxridge._slopes import Dials, Extend, Routes
+from jaxridge._spectrum import Cells, Spectrum, spectrum_errors
+from jaxridge._triangle import Draw, Factors, Triangle, rotate
 
-# X, mean, noise_var, test, weights, tikhonov and lams, split into two such dictionaries:
-# `own`, with a leading axis of draws, and `shared`.
-Inputs = dict[str, Any]
+Data = tuple[Inputs, Inputs]
 
-_DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR = 256
-
-
-class Job(NamedTuple):
-    """What is static about a grid."""
-
-    plan: Plan
-    intercept: str
-    all_penalised: bool
-    use_kernel: bool
-    batch: int  # draws computed side by side
-    # Whether doubtful draws are done again. Eager calls compile that only once they meet one.
-    repairs: bool = True
+# A derivative in the data holds the bases of every p at once, or else factors each again.
+_MOST_BASIS_NUMBERS = 2**27
 
 
-class Found(NamedTuple):
-    """For each draw."""
+def _from_spectra(job: Job, extend: Extend, data: Data, dials: Dials) -> tuple[Any, Array]:
+    """Also which draws are in doubt."""
+    own, shared = data
 
-    cells: Cells
-    noise: Array  # (q,): the test population's
-    good: Array  # whether its values were
-    doubtful: Array
-
-
-def make_draw(inputs: Inputs, job: Job) -> Draw:
-    problem = Problem(
-        inputs["X"], inputs["weights"], inputs["tikhonov"], job.intercept, job.all_penalised
-    )
-    return Draw(problem, inputs["mean"], inputs["noise_var"], inputs["test"])
-
-
-def map_draws(fn: Any, own: Inputs, batch: int) -> Any:
-    return (
-        lax.map(jax.checkpoint(fn, prevent_cse=False), own)
-        if batch == 1
-        else map_chunks(jax.vmap(fn), own, batch)
-    )
-
-
-def _general(job: Job, own: Inputs, shared: Inputs) -> Cells:
-    def one(own: Inputs) -> Cells:
-        return one_size_at_a_time(make_draw({**shared, **own}, job), shared["lams"], job.plan.ps)
-
-    return map_draws(one, own, job.batch)
-
-
-def _triangular(inputs: Inputs, job: Job) -> Inputs:
-    return (
-        {**inputs, "test": as_triangle(inputs["test"], job.plan.columns)}
-        if "test" in inputs
-        else inputs
-    )
-
-
-def _repaired(cells: Cells, doubtful: Array, own: Inputs, redo: Any, size: int) -> Cells:
-    order = jnp.pad(jnp.argsort(~doubtful), (0, size), mode="edge")
-
-    def repair(i: Array, cells: Cells) -> Cells:
-        which = lax.dynamic_slice_in_dim(order, i * size, size)
-        new = map_draws(redo, jax.tree.map(lambda x: x[which], own), size)
-        return jax.tree.map(lambda old, x: old.at[which].set(x), cells, new)
-
-    return lax.fori_loop(0, (doubtful.sum() + size - 1) // size, repair, cells)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _by_kernel(job: Job, own: Inputs, shared: Inputs) -> tuple[Cells, Array]:
-    """The cells, and 1 for each draw that is still doubtful."""
-    ready, lams = _triangular(shared, job), shared["lams"]
-
-    def one(own: Inputs, carefully: bool = False) -> tuple[Cells, Array]:
-        return by_kernel(
-            make_draw({**ready, **_triangular(own, job)}, job), lams, job.plan, carefully
+    def read(spectrum: Spectrum, dials: Dials) -> Any:
+        return extend(lambda x: spectrum_errors(spectrum, x["lam"].ravel(), x["noise"].ravel()))(
+            dials
         )
 
-    def redo(own: Inputs) -> Cells:
-        if job.all_penalised:
-            return one(own, carefully=True)[0]
-        return one_size_at_a_time(make_draw({**shared, **own}, job), lams, job.plan.ps)
+    if "spectra" not in own:
+        return visit_spectra(read, dials, own, shared, job)
 
-    cells, doubtful = map_draws(one, own, job.batch)
-    if not job.repairs:
-        return cells, doubtful.astype(lams.dtype)
-    size = 1 if on_cpu() else min(job.batch, _DOUBTFUL_AT_ONCE_ON_AN_ACCELERATOR)
-    return _repaired(cells, doubtful, own, redo, size), jnp.zeros(len(doubtful), lams.dtype)
+    def one(draw: tuple[Spectrum, Dials]) -> Any:
+        axes = {name: 0 if len(x) > 1 else None for name, x in draw[1].items()}
+        return jax.vmap(read, (0, axes))(*draw)
+
+    return map_draws(one, (own["spectra"], dials), job.evaluated), jnp.zeros_like(own["good"])
 
 
-@partial(_by_kernel.defjvp, symbolic_zeros=True)
-def _by_kernel_jvp(job: Job, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    cells, change = jvp_of_perturbed(partial(_general, job), primals, tangents)
-    nothing = jnp.zeros(len(cells[0]), cells[0].dtype)
-    return (cells, nothing), (change, nothing)
+def _from_blocks(job: Job, blocks: BlockPlan, data: Data, dials: Dials) -> tuple[Cells, Array]:
+    def one(inputs: tuple[Inputs, Array]) -> tuple[Cells, Array]:
+        problem, triangle, test = rotated_draw(inputs[0], data[1], job)
+        sums, doubtful = by_blocks(
+            triangle, test, problem.tikhonov, job.intercept, blocks, data[1]["windows"]
+        )
+        return sums.cells(triangle.units, inputs[1].ravel()), doubtful
+
+    return lax.map(one, (data[0], dials["noise"]))
+
+
+def _dials_at(dials: Dials, place: Array) -> Dials:
+    return jax.tree.map(lambda x: x[place if len(x) > 1 else 0], dials)
+
+
+def _without_spectra(own: Inputs) -> Inputs:
+    return {name: x for name, x in own.items() if name != "spectra"}
+
+
+def _from_designs(job: Job, extend: Extend, data: Data, dials: Dials) -> Any:
+    def one(inputs: tuple[Inputs, Dials]) -> Any:
+        draw = make_draw({**data[1], **inputs[0]}, job)
+
+        def size(problem: Problem, place: Array) -> Any:
+            regression, test = regress(problem, draw.mean), draw.test.leading(problem.shape[1])
+
+            def cells(dials: Dials) -> Cells:
+                noise = dials["noise"].ravel()
+                noise = draw.noise if draw.by_row else noise[0] if len(noise) == 1 else noise
+                return exact_errors(regression, dials["lam"][..., None], noise, test)
+
+            return extend(cells)(_dials_at(inputs[1], place))
+
+        return for_each_size(size, draw.problem, job.plan.ps)
+
+    return map_draws(one, (_without_spectra(data[0]), dials), job.batch)
+
+
+def _perturbed(job: Job, data: Data, dials: Dials) -> Cells:
+    plan, shared = job.plan, data[1]
+
+    def rotated(draw: Draw) -> Triangle:
+        return rotate(*lax.stop_gradient((draw.problem, draw.mean)), with_rotation=True)
+
+    def bases(route: Plan, own: Inputs) -> tuple[Factors, Array]:
+        draw = make_draw({**lax.stop_gradient(shared), **own}, job)
+        identity = jnp.eye(plan.columns, dtype=draw.problem.dtype)
+        widest = partial(Factors.resized, k=plan.widest()[0], r=plan.columns)
+        return visit_factors(widest, rotated(draw), identity, draw.problem, route, with_left=True)
+
+    def cells(own: Inputs, dials: Dials, factors: Factors) -> Cells:
+        draw = make_draw({**shared, **own}, job)
+        triangle, test = rotated(draw), draw.test.leading(plan.columns)
+        change = Change.of(draw, triangle)
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def one(size: tuple[Factors, Array, Array]) -> Cells:
+            basis, p, place = size
+            lam, noise = (_dials_at(dials, place)[name].ravel() for name in ("lam", "noise"))
+            return perturbed_cells(basis, p, triangle, change, test, job.intercept, lam, noise)
+
+        ps, factors = np.array(plan.ps, np.int32), jax.tree.map(plan.in_order, factors)
+        return lax.map(one, (factors, ps, np.arange(len(ps), dtype=np.int32)))
+
+    def batch(inputs: tuple[Inputs, Dials]) -> Cells:
+        return jax.vmap(cells)(*inputs, over_draws(bases, lax.stop_gradient(inputs[0]), job)[0])
+
+    size = job.batch * plan.numbers() // (plan.numbers() + plan.basis_numbers() // 2)
+    return map_chunks(batch, (_without_spectra(data[0]), dials), size)
+
+
+def cells_at(lam: Array, good: Array, own: Inputs, shared: Inputs, job: Job) -> Found:
+    """`Errors` for `lam`, `(draws or 1, len(ps) or 1, L)`.
+
+    Draws that are not `good` give NaN, and so does a bad λ for its own cells.
+    """
+    usable, by_row = jnp.isfinite(lam) & (lam >= 0), noise_is_by_row(own, shared)
+    lam = graft(jnp.where(usable, lam, 1), lam)
+    noise = (
+        jnp.ones((len(good), 1, 1, 1), lam.dtype) if by_row else per_draw("noise_var", own, shared)
+    )
+    dials = dict(lam=jnp.broadcast_to(lam, (len(good), *lam.shape[1:]))[..., None], noise=noise)
+    data = _without_dials(own, by_row), _without_dials(shared, by_row)
+    if job.repairs:
+        plain = not by_row and all({**shared, **own}[x] is None for x in ("weights", "tikhonov"))
+        plain &= job.plan.basis_numbers() < _MOST_BASIS_NUMBERS
+        routes = Routes(
+            lambda *inputs: _from_spectra(job, *inputs)[0],
+            partial(_from_designs, job),
+            partial(_perturbed, job) if plain else None,
+        )
+        cells, doubtful = routes.cells(data, dials), jnp.zeros_like(good)
+    elif job.blocks is not None:
+        cells, doubtful = _from_blocks(job, job.blocks, data, dials)
+    else:
+        cells, doubtful = _from_spectra(job, lambda formula: formula, data, dials)
+    train, bias2, variance = poison(cells, (good[:, None, None] & usable)[..., None])
+    errors = assemble(train, bias2, variance, per_draw("test", own, shared, lambda x: x.noise_var))
+    targets = own["mean"].shape[2:]
+    return Found(jax.tree.map(lambda x: x.reshape(x.shape[:3] + targets), errors), good, doubtful)
+
+
+def _without_dials(inputs: Inputs, by_row: bool) -> Inputs:
+    """The test noise is added afterwards, so it is no part of the data either."""
+    data = {name: x for name, x in inputs.items() if name != "lams"}
+    if "noise_var" in data and not by_row:
+        data["noise_var"] = lax.stop_gradient(data["noise_var"])
+    if "test" in data:
+        data["test"] = replace(data["test"], noise_var=lax.stop_gradient(data["test"].noise_var))
+    return data
 
 
 def find_cells(own: Inputs, shared: Inputs, job: Job) -> Found:
-    """Bad values give NaN for their draw alone, and a bad λ for its own cells."""
-    lams, others = shared["lams"], {name: x for name, x in shared.items() if name != "lams"}
-    good = jax.vmap(lambda own: values_are_good(**own))(own) & values_are_good(**others)
-    usable = jnp.isfinite(lams) & (lams >= 0)
-    shared = {**shared, "lams": graft(jnp.where(usable, lams, 1), lams)}
-    if job.use_kernel:
-        cells, doubtful = _by_kernel(job, own, shared)
-    else:
-        cells, doubtful = _general(job, own, shared), jnp.zeros(len(good))
-    noise = {**shared, **own}["test"].noise_var
-    noise = (
-        noise.reshape(len(good), -1)
-        if "test" in own
-        else jnp.tile(noise.reshape(1, -1), (len(good), 1))
-    )
-    return Found(
-        poison(cells, good[:, None, None, None] & usable[None, None, :, None]),
-        noise,
-        good,
-        doubtful > 0,
-    )
+    return cells_at(shared["lams"][None, None], good_draws(own, shared), own, shared, job)

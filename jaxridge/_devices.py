@@ -6,36 +6,42 @@ from functools import cache, lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxridge._host import on_cpu
 
-_AXIS = "draws"
-SPLIT, WHOLE = PartitionSpec(_AXIS), PartitionSpec()
-
-# XLA stops at 256-bit vectors unless asked, and its lighter passes compile these loops as well.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-# A loop of tiny steps gains from never offering work to XLA's threads.
-_TINY_STEP_OPTIONS = _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": False}
 # For a CPU whose memory cannot be read.
 _ASSUMED_MEMORY = 2**40
+_WHOLE = PartitionSpec()
 
 
 def choose_mesh(mesh: Mesh | None, eager: bool) -> Mesh | None:
-    """A flat mesh, or None for the default device."""
-    if mesh is None:
-        return (
-            Mesh(jax.local_devices(), (_AXIS,)) if eager and jax.local_device_count() > 1 else None
-        )
-    if not isinstance(mesh, Mesh):
+    """The devices to split draws over, or None for the default device."""
+    if not isinstance(mesh, Mesh | None):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
-    return Mesh(mesh.devices.ravel(), (_AXIS,))
+    if _mesh_is_set():
+        return jax.sharding.get_mesh() if eager and mesh is None else mesh
+    if mesh is None:
+        several = eager and jax.default_device.value is None and jax.local_device_count() > 1
+        return Mesh(jax.local_devices(), ("draws",)) if several else None
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def _mesh_is_set() -> bool:
+    """By the caller's `jax.set_mesh`, which all arrays must then follow."""
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def _default_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def device_memory() -> int:
     """In bytes."""
-    stats = jax.local_devices()[0].memory_stats()
+    stats = _default_device().memory_stats()
     if stats:
         return stats["bytes_limit"]
     return (
@@ -43,6 +49,25 @@ def device_memory() -> int:
         if hasattr(os, "sysconf")
         else _ASSUMED_MEMORY
     )
+
+
+def snapshot(tree: Any, mesh: Mesh | None) -> Any:
+    """Concrete arrays as they are now, on all of `mesh`, wherever they were placed before."""
+
+    def place(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            x = np.array(x) if isinstance(x, np.ndarray) else x
+        elif jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(
+                place(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+            )
+        elif mesh is None and not x.committed:
+            return x
+        else:
+            x = np.asarray(x)
+        return jax.device_put(x, None if mesh is None else NamedSharding(mesh, _WHOLE))
+
+    return jax.tree.map(place, tree)
 
 
 def thread_count(mesh: Mesh | None) -> int:
@@ -57,17 +82,9 @@ def thread_count(mesh: Mesh | None) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compile_stage(
-    fn: Callable[..., Any],
-    mesh: Mesh | None,
-    static: Any,
-    eager: bool,
-    donate: bool = False,
-    tiny_steps: bool = False,
-) -> Callable[..., Any]:
+def make_stage(fn: Callable[..., Any], mesh: Mesh | None, static: Any, donate: bool = False) -> Any:
     """Jit `fn(*own, shared, static)`, with `own` and the result split along their first axis.
 
-    Only an `eager`, so outermost, call may set compiler options.
     `donate` gives up the first argument.
     """
 
@@ -77,28 +94,30 @@ def compile_stage(
 
         if mesh is None:
             return local(*arguments)
-        specs = (SPLIT,) * (len(arguments) - 1) + (WHOLE,)
-        return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(
-            *arguments
-        )
+        split = PartitionSpec(mesh.axis_names)
+        specs = (split,) * (len(arguments) - 1) + (_WHOLE,)
+        if explicit := mesh.abstract_mesh.explicit_axes:
+            arguments = *jax.reshard(arguments[:-1], PartitionSpec(explicit)), arguments[-1]
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
+        return mapped(*arguments)
 
-    for_cpu = _TINY_STEP_OPTIONS if tiny_steps else _CPU_OPTIONS
-    options = for_cpu if eager and on_cpu() else None
-    return jax.jit(call, donate_argnums=(0,) * donate, compiler_options=options)
+    return jax.jit(call, donate_argnums=(0,) * donate)
 
 
-stage = lru_cache(maxsize=256)(compile_stage)
+stage = lru_cache(maxsize=64)(make_stage)
 
 
 @cache
 def _replicate(mesh: Mesh) -> Callable[[Any], Any]:
-    return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, WHOLE))
+    return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, _WHOLE))
 
 
 def collect(tree: Any, mesh: Mesh | None) -> Any:
     """Bring concrete arrays that are split over a mesh to one local device, on every host."""
     if mesh is None:
         return tree
+    if _mesh_is_set():
+        return _replicate(mesh)(tree)
     if mesh.is_multi_process:
         return jax.tree.map(lambda x: x.addressable_data(0), _replicate(mesh)(tree))
     return jax.device_put(tree, np.ravel(mesh.devices)[0])

@@ -1,6 +1,8 @@
 """Draw a model's training sets as the inputs of a grid."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +12,15 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxridge._arguments import read_noise, require_targets
-from jaxridge._cells import Inputs
 from jaxridge._centring import Table
 from jaxridge._checks import as_array, require_axes, require_count, working_dtype
-from jaxridge._devices import compile_stage, stage
+from jaxridge._devices import make_stage
+from jaxridge._draws import Inputs
 from jaxridge._moments import require_moments
+from jaxridge._program import Program, trace
 
 _MOST_DRAWS = 2**31 - 1
+_SAMPLERS_KEPT = 16
 
 
 def read_draws(draws: Any) -> range:
@@ -42,70 +46,60 @@ def read_key(key: Any) -> Array:
     return key
 
 
-class _Recipe(NamedTuple):
-    """What is static about drawing."""
+def _draw_one(model: Any, key: Array, n: int, own_test: Callable[[Any], Any] | None) -> Inputs:
+    if hasattr(model, "draw"):
+        model_key, key = jax.random.split(key)
+        model = model.draw(model_key)
+    if hasattr(model, "_sample_tables"):
+        tables = model._sample_tables(key, n)
+    else:
+        X, _, mean = model.sample(key, n)
+        tables = Table(as_array("X", X)), Table(as_array("mean", mean))
+    X, mean = (table.absolute() for table in tables)
+    require_axes("X", X.shape, "n, p")
+    if len(X) != n:
+        raise ValueError(f"model.sample gave X of shape {X.shape}, but n is {n}")
+    require_targets("mean", mean.shape, X.shape)
+    dtype = working_dtype(X, mean)
+    noise = model.noise_var(X, mean) if callable(model.noise_var) else model.noise_var
+    inputs = dict(zip(("X", "mean"), jax.tree.map(lambda x: x.astype(dtype), tables), strict=True))
+    inputs["noise_var"] = read_noise(noise, "mean", mean.shape, dtype)
+    if own_test is not None:
+        test, reason = own_test(model), f"X has shape {X.shape} and mean {mean.shape}"
+        require_moments("test", test, X.shape[1], mean.shape[1:], reason)
+        inputs["test"] = test.astype(dtype)
+    return inputs
 
-    structure: Any
-    constants: tuple[tuple[int, Any], ...]  # the model's leaves that are not numbers
-    n: int
-    # None if all draws share a test population; otherwise it maps a drawn model to its own.
-    test: Callable[[Any], Any] | None
+
+def _draw(numbers: Array, arguments: tuple[Array, list, Any], program: Program) -> Inputs:
+    key, consts, leaves = arguments
+    return jax.vmap(lambda i: program(consts, jax.random.fold_in(key, i), leaves))(numbers)
 
 
-def _own_moments(model: Any) -> Any:
-    return model.moments()
-
-
-def _draw(numbers: Array, arguments: tuple[Array, dict[int, Any]], recipe: _Recipe) -> Inputs:
-    key, leaves = arguments[0], {**arguments[1], **dict(recipe.constants)}
-
-    def one(number: Array) -> Inputs:
-        model = recipe.structure.unflatten([leaves[i] for i in range(len(leaves))])
-        own_key = jax.random.fold_in(key, number)
-        if hasattr(model, "draw"):
-            model_key, own_key = jax.random.split(own_key)
-            model = model.draw(model_key)
-        X, _, mean = model.sample(own_key, recipe.n)
-        X, mean = as_array("X", X), as_array("mean", mean)
-        require_axes("X", X.shape, "n, p")
-        if len(X) != recipe.n:
-            raise ValueError(f"model.sample gave X of shape {X.shape}, but n is {recipe.n}")
-        require_targets("mean", mean.shape, X.shape)
-        dtype = working_dtype(X, mean)
-        noise = model.noise_var(X, mean) if callable(model.noise_var) else model.noise_var
-        inputs = dict(
-            X=Table(X.astype(dtype)),
-            mean=Table(mean.astype(dtype)),
-            noise_var=read_noise(noise, "mean", mean.shape, dtype),
-        )
-        if recipe.test is not None:
-            test = recipe.test(model)
-            reason = f"X has shape {X.shape} and mean {mean.shape}"
-            require_moments("test", test, X.shape[1], mean.shape[1:], reason)
-            inputs["test"] = test.astype(dtype)
-        return inputs
-
-    return jax.vmap(one)(numbers)
+_sampling_stage = lru_cache(maxsize=_SAMPLERS_KEPT)(partial(make_stage, _draw))
 
 
 class Sampler(NamedTuple):
+    """A model's draw as it was traced, and the arrays that it reads."""
+
+    program: Program
     key: Array
+    consts: list
     leaves: dict[int, Any]
-    recipe: _Recipe
-    # An object that is no pytree may change between calls, so its code is not kept.
-    cacheable: bool
 
-    def compiled(self, mesh: Mesh | None, eager: bool) -> Callable[[Any, Array], Inputs]:
-        draw = (stage if self.cacheable and eager else compile_stage)(
-            _draw, mesh, self.recipe, eager
+    @property
+    def arguments(self) -> tuple[Array, list, Any]:
+        return self.key, self.consts, self.leaves
+
+    def stage(self, mesh: Mesh | None) -> Any:
+        """Maps the draws' numbers and `arguments` to their inputs."""
+        return _sampling_stage(mesh, self.program)
+
+    def outline(self) -> Inputs:
+        """The shapes of a batch of one draw."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), self.program.out
         )
-        return lambda numbers, key: draw(numbers, (key, self.leaves))
-
-    def outline(self) -> tuple[Inputs, Any]:
-        """The shapes of one draw, and everything that it depends on."""
-        draw = (stage if self.cacheable else compile_stage)(_draw, None, self.recipe, False)
-        traced = draw.trace(np.zeros(1, np.int32), (self.key, self.leaves))  # type: ignore[attr-defined]
-        return traced.out_info, (self.key, self.leaves, traced.jaxpr.consts)
 
 
 def read_model(key: Any, model: Any, n: Any, test: Any) -> tuple[Sampler, Any]:
@@ -119,19 +113,17 @@ def read_model(key: Any, model: Any, n: Any, test: Any) -> tuple[Sampler, Any]:
         raise ValueError(
             f"model lacks {' and '.join(missing)}: see jaxridge.models for what it needs"
         )
-    if test is None:
-        test = _own_moments
+    key, n = read_key(key), require_count("n", n)
+    test = methodcaller("moments") if test is None else test
     per_draw = callable(test) and hasattr(model, "draw")
     leaves, structure = jax.tree.flatten(model)
-    numbers = {
-        i: x
-        for i, x in enumerate(leaves)
-        if isinstance(x, jax.Array | np.ndarray | np.floating | float)
-    }
-    constants = tuple((i, x) for i, x in enumerate(leaves) if i not in numbers)
-    recipe = _Recipe(structure, constants, require_count("n", n), test if per_draw else None)
-    cacheable = all(
-        isinstance(x, int | str) or type(x).__name__ == "function" for _, x in constants
-    )
-    sampler = Sampler(read_key(key), numbers, recipe, cacheable)
+
+    def draw(key: Array, numbers: dict[int, Any]) -> Inputs:
+        rebuilt = jax.tree.unflatten(structure, [numbers.get(i, x) for i, x in enumerate(leaves)])
+        return _draw_one(rebuilt, key, n, test if per_draw else None)
+
+    # As arguments, a pytree's Python numbers can change without a new compilation, as arrays can.
+    numbers = {i: x for i, x in enumerate(leaves) if isinstance(x, np.floating | float)}
+    program, consts = trace(draw, key, numbers)
+    sampler = Sampler(program, key, consts, numbers)
     return sampler, None if per_draw else test(model) if callable(test) else test

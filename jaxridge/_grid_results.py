@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxridge._checks import cast, is_traced, require_shape
+from jaxridge._checks import Shape, cast, is_traced, require_shape
 from jaxridge._errors import Errors
 from jaxridge._results import label_field, pytree, static_field
 
@@ -99,3 +99,12 @@ class GridErrors(Errors):
             raise ValueError("to_xarray needs concrete values: call it outside jit")
         fields = {name: (self.dims, getattr(self, name)) for name in Errors.__annotations__}
         return to_dataset(fields, draw=self.draws, p=self.ps, lam=self.labelled_lams(lams))
+
+
+def cell_dims(cell_shape: Shape) -> tuple[str, ...]:
+    return ("p", "lam", "target")[: len(cell_shape)]
+
+
+def labelled(errors: Errors, ps: tuple[int, ...], lams: Array, draws: range | None) -> GridErrors:
+    dims = ("draw", *cell_dims(errors.test.shape[1:]))
+    return GridErrors(*jax.tree.leaves(errors), ps, dims, jnp.asarray(lams), draws)  # type: ignore[call-arg]

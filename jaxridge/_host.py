@@ -15,7 +15,8 @@ _WORTH_ALIGNING = 2**22
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen) == "cpu"
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -48,3 +48,8 @@ def pad_to(x: Array, *shape: int) -> Array:
     """Append zeros until the leading axes have at least the given sizes."""
     sizes = shape + x.shape[len(shape) :]
     return jnp.pad(x, [(0, max(size - have, 0)) for size, have in zip(sizes, x.shape, strict=True)])
+
+
+def resize(x: Array, *shape: int) -> Array:
+    """Pad or crop the leading axes to the given sizes."""
+    return pad_to(x, *shape)[tuple(map(slice, shape))]

@@ -1,6 +1,7 @@
 """Ridge regression as Bayesian inference, with the prior b ~ N(0, σ² (nλ ΓᵀΓ)⁻¹)."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from jaxridge._matrices import SINGULAR
 from jaxridge._problem import Problem
 from jaxridge._results import pytree, summary
 from jaxridge._sampling import as_shape
+from jaxridge._sharding import on_any_mesh
 from jaxridge._solvers import qr
 from jaxridge._units import unit_of
 
@@ -78,7 +80,7 @@ class Posterior:
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predictive_variance(X[:3]).shape
         (3,)
         """
-        rows = read_new_rows(X, self.fit.layout()[1], self.lam.dtype)
+        rows = read_new_rows(X, self.fit.layout()[1], self.lam.dtype, self.fit.centre_x)
         return _predictive_variance(posterior=self, X=rows, include_noise=bool(include_noise))
 
     def expected_error(self, X: Any) -> Array:
@@ -209,7 +211,7 @@ def _sample(posterior: Posterior, key: Array, shape: Shape) -> Array:
     (n, p), q = design.shape, posterior.noise_var.size
     count = math.prod(shape) * q
     draw = _by_cholesky if n > p and n * count > len(a) * p**2 else _by_rows
-    unit = draw(design, a, key, count).reshape(len(a), p, -1, q)
+    unit = on_any_mesh(partial(draw, count=count))(design, a, key).reshape(len(a), p, -1, q)
     draws = einsum("lpsq,q->slpq", unit, safe_sqrt(posterior.noise_var.reshape(-1)))
     draws = draws.reshape(shape + posterior.mean.shape)
     return draws + jnp.broadcast_to(posterior.mean, draws.shape)

@@ -1,131 +1,241 @@
-"""A request for a grid of (draw, p, λ): checked, planned, and run chunk by chunk."""
+"""A request for a grid of (draw, p): checked, planned, and run chunk by chunk."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxridge._arguments import read_intercept, read_ps, read_tikhonov
-from jaxridge._cells import Found, Inputs, Job, find_cells
-from jaxridge._checks import FLOAT32, Shape, cast, is_traced, require_axes, require_values
-from jaxridge._devices import collect, require_room, stage
-from jaxridge._errors import Errors, assemble
-from jaxridge._grid_results import GridErrors
+from jaxridge._blas import one_thread
+from jaxridge._block_plan import plan_blocks
+from jaxridge._branching import tied_to
+from jaxridge._checks import Shape, cast, is_traced, require_axes, require_values
+from jaxridge._devices import collect, require_room, snapshot, stage
+from jaxridge._draws import Found, Inputs, Job, noise_is_by_row
+from jaxridge._errors import Errors
+from jaxridge._grid_results import GridErrors, labelled
 from jaxridge._host import on_cpu
 from jaxridge._plan import make_plan
-from jaxridge._running import join_chunks, run_chunks
-from jaxridge._schedule import Schedule, make_schedule, working_numbers
+from jaxridge._running import in_threads, join_chunks, with_progress
+from jaxridge._schedule import Schedule, make_schedule
+from jaxridge._sharding import replicated
+from jaxridge._slopes import SLOPES
+from jaxridge._triangle import as_triangle
+
+# What to find for a chunk of draws, from its own inputs and the shared ones.
+Task = Callable[[Inputs, Inputs, Job], Found]
+# A chunk's start, its count of real draws, and its result.
+Chunk = tuple[int, int, Any]
+
+# A traced grid compiles its repairs and derivatives too, so stages need this many nanoseconds.
+_LONG_TRACED_JOB = 1e9
+# In place of `lams`, it asks for spectra.
+NO_LAMS = object()
+
+_as_triangle = jax.jit(as_triangle, static_argnums=1)
 
 
-@partial(jax.jit, static_argnums=1)
-def all_fields(found: Found, targets: Shape) -> Errors:
-    errors = assemble(*found.cells, found.noise[:, None, None])
-    return jax.tree.map(lambda x: x.reshape(x.shape[:3] + targets), errors)
+class Source(Protocol):
+    """Where the draws come from."""
+
+    @property
+    def draws(self) -> range: ...
+
+    def choose_mesh(self, eager: bool) -> Mesh | None: ...
+
+    def outline(self) -> Inputs:
+        """The shapes of a batch of draws."""
+
+    def arrays(self) -> Any:
+        """All that the draws depend on."""
+
+    def diagnose(self, chunk: Inputs, shared: Inputs) -> None:
+        """Raise for the first bad value, given a chunk that holds one."""
+
+    def reader(self, size: int, mesh: Mesh | None, eager: bool) -> Callable[[Any], Inputs]:
+        """Maps a start to `size` draws, which repeat the final draw past the end.
+
+        If `eager`, it runs in any thread and traces nothing.
+        """
 
 
 class Grid(NamedTuple):
     """A checked request, ready to run."""
 
+    source: Source
     job: Job
     shared: Inputs
-    targets: Shape
-    draws: range
     schedule: Schedule
     mesh: Mesh | None
     eager: bool
 
     @property
-    def cell_shape(self) -> Shape:
-        return (len(self.job.plan.ps), len(self.shared["lams"]), *self.targets)
+    def draws(self) -> range:
+        return self.source.draws
 
     @property
-    def cell_dims(self) -> tuple[str, ...]:
-        return ("p", "lam", "target")[: len(self.cell_shape)]
+    def dtype(self) -> np.dtype:
+        return self.source.outline()["X"].values.dtype
+
+    @property
+    def cell_shape(self) -> Shape:
+        plan = self.job.plan
+        return len(plan.ps), plan.lams, *self.source.outline()["mean"].shape[2:]
 
     def require_room(self, advice: str) -> None:
-        shape = (len(self.draws), *self.cell_shape)
-        size = 5 * math.prod(shape) * self.shared["lams"].dtype.itemsize
-        require_room(f"The result, five arrays of shape {shape},", size, advice)
+        require_room_for_cells((len(self.draws), *self.cell_shape), self.dtype, advice)
 
-    def result(self, errors: Errors, draws: range | None = None) -> GridErrors:
-        labels = self.job.plan.ps, ("draw", *self.cell_dims), jnp.asarray(self.shared["lams"])
-        return GridErrors(*jax.tree.leaves(errors), *labels, self.draws if draws is None else draws)  # type: ignore[call-arg]
+    def labelled(self, errors: Errors, draws: range | None = None) -> GridErrors:
+        lams = self.shared["lams"]
+        return labelled(errors, self.job.plan.ps, lams, self.draws if draws is None else draws)
 
-    def fields(self, found: Found) -> Errors:
-        return all_fields(collect(found, self.mesh) if self.eager else found, self.targets)
+    def runner(self, task: Task) -> Callable[[range], Iterator[Chunk]]:
+        """Compile `task` in this thread, and so under its settings, to run at any starts."""
+        if not self.draws:
+            return lambda _: iter(())
+        mesh, size, x64 = self.mesh, self.schedule.chunk, jax.enable_x64.value
+        read, shared = self.source.reader(size, mesh, True), snapshot(self.shared, mesh)
+        example = read(0)
 
-    def gather(self, chunks: Iterable[tuple[int, int, Found]]) -> Errors:
-        return join_chunks(
-            ((start, count, self.fields(found)) for start, count, found in chunks), len(self.draws)
-        )
+        # Each is compiled only once those before it leave a draw in doubt.
+        first = self.job._replace(repairs=False)
+        jobs = iter(dict.fromkeys([first, first._replace(blocks=None), self.job]))
 
-    def run(
+        def compile_next() -> Callable[..., Found]:
+            with jax.enable_x64(x64):
+                return stage(task, mesh, next(jobs)).lower(example, shared).compile()
+
+        finders = [compile_next()]
+
+        def flags(found: Found) -> tuple[np.ndarray, ...]:
+            return tuple(map(np.asarray, collect((found.good, found.doubtful), mesh)))
+
+        def run(starts: range) -> Iterator[Chunk]:
+            def work(start: int) -> tuple[Inputs, int, Found]:
+                own, place = read(start) if start else example, len(finders) - 1
+                return own, place, finders[place](own, shared)
+
+            results = in_threads(work, starts, self.schedule.threads)
+            for start, (own, place, found) in zip(starts, results, strict=True):
+                good, doubtful = flags(found)
+                if not good.all():
+                    self.source.diagnose(collect(own, mesh), self.shared)
+                    raise ValueError(
+                        "the weights of some draw are all zero, or its values overflow"
+                    )
+                while doubtful.any():
+                    place += 1
+                    if place == len(finders):
+                        finders.append(compile_next())
+                    found = finders[place](own, shared)
+                    doubtful = flags(found)[1]
+                yield start, min(size, len(self.draws) - start), found.result
+
+        return run
+
+    @property
+    def starts(self) -> range:
+        return range(0, len(self.draws), self.schedule.chunk)
+
+    def reduce(
         self,
-        inputs: Callable[[int], Inputs],
+        task: Task,
+        step: Callable[[Any, Any, Array], tuple[Any, Any]],
+        carry: Any,
         progress: bool | None,
-        diagnose: Callable[[Inputs], None],
-    ) -> Iterator[tuple[int, int, Found]]:
-        """Eagerly compute the chunk at each start. `diagnose` raises for one with bad values."""
-        compiled = partial(
-            stage, find_cells, self.mesh, eager=True, tiny_steps=bool(self.job.plan.stages)
-        )
-        quick, careful = (compiled(self.job._replace(repairs=x)) for x in (False, True))
-        met_doubt = False
+        keep_slopes: bool = True,
+    ) -> tuple[Any, Any]:
+        """Scan `step(carry, result, count of real draws)`, and join what it gives per draw."""
+        draws = len(self.draws)
+        if self.eager:
 
-        def work(start: int) -> Found:
-            nonlocal met_doubt
-            own = inputs(start)
-            found = (careful if met_doubt else quick)(own, self.shared)
-            good, doubtful = map(np.asarray, collect((found.good, found.doubtful), self.mesh))
-            if not good.all():
-                diagnose(collect(own, self.mesh))
-                raise ValueError("the weights of some draw are all zero, or its values overflow")
-            if doubtful.any():
-                met_doubt, found = True, careful(own, self.shared)
-            return found
+            def steps() -> Iterator[Chunk]:
+                nonlocal carry
+                chunks = with_progress(self.runner(task)(self.starts), draws, progress)
+                for start, count, result in chunks:
+                    carry, each = step(carry, result, np.int32(count))  # type: ignore[arg-type]
+                    yield start, count, collect(each, self.mesh)
 
-        return run_chunks(work, len(self.draws), self.schedule, progress)
+            joined = join_chunks(steps(), draws)
+            return collect(carry, self.mesh), joined
+
+        read = self.source.reader(self.schedule.chunk, self.mesh, False)
+        find = stage(task, self.mesh, self.job)
+        kept = jax.checkpoint_policies.save_only_these_names(*[SLOPES] * keep_slopes)
+
+        @partial(jax.checkpoint, prevent_cse=False, policy=kept)
+        def chunk(carry: Any, start: Array) -> tuple[Any, Any]:
+            carry, each = step(carry, find(read(start), self.shared).result, draws - start)
+            return carry, replicated(each)
+
+        if self.mesh is None:
+            carry = tied_to((self.source.arrays(), self.shared), carry)
+        carry, parts = lax.scan(chunk, carry, np.array(self.starts, np.int32))
+        return replicated(carry), jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:draws], parts)
+
+    def gather(self, task: Task, progress: bool | None) -> Any:
+        """The result of `task` for every draw."""
+        return self.reduce(task, lambda _, result, __: (None, result), None, progress)[1]
+
+
+def require_room_for_cells(shape: Shape, dtype: np.dtype, advice: str) -> None:
+    size = 5 * math.prod(shape) * dtype.itemsize
+    require_room(f"The result, five arrays of shape {shape},", size, advice)
+
+
+def read_lams(lams: Any, dtype: np.dtype) -> Any:
+    lams = cast("lams", lams, dtype)
+    require_axes("lams", lams.shape, "number of λ,")
+    require_values(lams=lams)
+    return lams
 
 
 def read_grid(
-    own: Inputs,
+    source: Source,
     shared: Inputs,
     lams: Any,
     ps: Any,
     intercept: str,
     tikhonov: Any,
-    draws: range,
     batch_size: int | None,
-    mesh: Mesh | None,
-    eager: bool,
 ) -> Grid:
-    """Of `own`, only shapes are read."""
+    own = source.outline()
     X, mean = own["X"].values, own["mean"].values
-    (n, P), targets, dtype = X.shape[1:], mean.shape[2:], np.dtype(X.dtype)
-    lams = cast("lams", lams, dtype)
-    require_axes("lams", lams.shape, "number of λ,")
+    (n, P), q, dtype = X.shape[1:], math.prod(mean.shape[2:]), np.dtype(X.dtype)
     ps, intercept = read_ps(ps, P), read_intercept(intercept)
     gamma, all_penalised = read_tikhonov(tikhonov, (n, P), dtype)
-    shared = {**shared, "lams": lams, "tikhonov": gamma}
-    require_values(**shared)
-
-    rank, q = n - (intercept != "none"), math.prod(targets)
-    noise_axes = own["noise_var"].ndim - 1 if "noise_var" in own else shared["noise_var"].ndim
-    use_kernel = rank > 0 and noise_axes < 2 and np.ndim(gamma) < 2
-    plan = make_plan(
-        max(rank, 1), ps, len(lams), q, dtype == FLOAT32, working_numbers(dtype), on_cpu()
-    )
-    stored = 2 * n * (P + q) + len(ps) * len(lams) * q + 3 * P * P * ("test" in own)
-    schedule = make_schedule(len(draws), plan, stored, len(lams), dtype, batch_size, mesh, eager)
-    job = Job(plan, intercept, all_penalised, use_kernel, schedule.batch)
-    return Grid(job, shared, targets, draws, schedule, mesh, eager)
-
-
-def runs_eagerly(inputs: Any) -> bool:
+    shared = {**shared, "tikhonov": gamma}
+    require_values(**{name: x for name, x in shared.items() if name != "noise_var"})
+    if lams is not NO_LAMS:
+        shared["lams"] = read_lams(lams, dtype)
     # Inside jit even an operation on constants is traced.
-    return not is_traced((inputs, jnp.add(0, 0)))
+    eager = not is_traced((source.arrays(), shared, jnp.add(0, 0)))
+    shared = snapshot(shared, None) if eager else replicated(shared)
+    if "test" in shared:
+        # Woken BLAS threads would go on spinning while the draws run.
+        with one_thread() if eager else nullcontext():
+            triangle = _as_triangle(lax.stop_gradient(shared["test"]), max(ps))
+            shared["triangle"] = jax.block_until_ready(triangle) if eager else triangle
+
+    count, rank = len(shared.get("lams", [1])), max(n - (intercept != "none"), 1)
+    plan = make_plan(len(source.draws), rank, ps, count, q, np.ndim(gamma) < 2, on_cpu())
+    result = plan.spectrum_numbers() if lams is NO_LAMS else 5 * count * q
+    stored = 2 * n * (P + q) + len(ps) * result + 3 * P * P * ("test" in own)
+    if not eager and plan.cost() * len(source.draws) < _LONG_TRACED_JOB:
+        plan = plan.in_one_stage()
+    mesh = source.choose_mesh(eager)
+    schedule = make_schedule(len(source.draws), plan, stored, dtype, batch_size, mesh, eager)
+    job = Job(plan, intercept, all_penalised, schedule.batch)
+    plain = {**shared, **own}["weights"] is None and not noise_is_by_row(own, shared)
+    if eager and on_cpu() and plain and np.ndim(gamma) < 2 and lams is not NO_LAMS:
+        chosen = plan_blocks(plan, len(source.draws), np.asarray(shared["lams"]))
+        if chosen is not None:
+            job, shared["windows"] = job._replace(blocks=chosen[0]), chosen[1]
+    return Grid(source, job, shared, schedule, mesh, eager)

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,49 +13,48 @@ from jax import Array, lax
 
 from jaxridge._blas import one_thread
 from jaxridge._host import aligned_empty, on_cpu
-from jaxridge._schedule import Schedule
 
 T = TypeVar("T")
 
 
-def run_chunks(
-    work: Callable[[int], T], draws: int, schedule: Schedule, progress: bool | None
-) -> Iterator[tuple[int, int, T]]:
-    """Yield each chunk's start, its count of real draws, and `work(start)`."""
-    from tqdm.auto import tqdm  # slow to import, and idle under jit
-
-    # These settings are per thread.
+def in_threads(work: Callable[[int], T], starts: range, threads: int) -> Iterator[T]:
+    """`map(work, starts)`, running ahead of the consumer. `work` may only run compiled code."""
+    if threads == 1 or len(starts) == 1:
+        yield from map(work, starts)
+        return
+    # These settings are per thread, and decide how arguments reach the device.
     x64, device = jax.enable_x64.value, jax.default_device.value
 
     def in_thread(start: int) -> T:
         with jax.enable_x64(x64), jax.default_device(device):
             return jax.block_until_ready(work(start))
 
-    starts, pending = iter(range(0, draws, schedule.chunk)), deque[tuple[int, Future[T]]]()
-    pool = ThreadPoolExecutor(schedule.threads)
+    pending = deque[Future[T]]()
+    with one_thread():
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for start in starts:
+                pending.append(pool.submit(in_thread, start))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def with_progress(
+    chunks: Iterable[tuple[int, int, T]], draws: int, progress: bool | None
+) -> Iterator[tuple[int, int, T]]:
+    """Each chunk is its start, its count of real draws, and its result."""
+    from tqdm.auto import tqdm  # slow to import, and idle under jit
+
     hidden = jax.process_index() > 0 or (None if progress is None else not progress)
-    alone = one_thread() if schedule.threads > 1 and draws > schedule.chunk else nullcontext()
-    bar = tqdm(
-        total=draws, unit="draw", unit_scale=True, disable=hidden, delay=0 if progress else 1
-    )
-    try:
-        with alone, bar:
-            while True:
-                while (
-                    len(pending) <= schedule.threads and (start := next(starts, None)) is not None
-                ):
-                    pending.append((start, pool.submit(in_thread, start)))
-                    if schedule.threads == 1:
-                        # On a mesh, the consumer's calls must not interleave with the next chunk's.
-                        break
-                if not pending:
-                    return
-                start, future = pending.popleft()
-                count, result = min(schedule.chunk, draws - start), future.result()
-                bar.update(count)
-                yield start, count, result
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    delay = 0 if progress else 1
+    with tqdm(total=draws, unit="draw", unit_scale=True, disable=hidden, delay=delay) as bar:
+        for chunk in chunks:
+            bar.update(chunk[1])
+            yield chunk
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -65,7 +63,7 @@ def _write(whole: Array, part: Array, start: Array) -> Array:
 
 
 def join_chunks(chunks: Iterable[tuple[int, int, T]], draws: int) -> T:
-    """Write what `run_chunks` yields into one result, so that no second copy is ever held."""
+    """Write chunks into one result, so that no second copy is ever held."""
     wholes: list[Any] = []
     for start, count, chunk in chunks:
         parts, structure = jax.tree.flatten(chunk)

@@ -62,30 +62,32 @@ def points_between(low: Array, high: Array) -> int:
     return int(np.clip(2 * (np.log10(high).max() - np.log10(low).min()) + 2, 16, 2 * len(SCAN)))
 
 
+def scan_levels(points: int | None, first: Array, last: Array) -> Array:
+    """The values of log λ that each problem tries, `(points, problems)`, from its two ends."""
+    if points is None:
+        inner = jnp.tile(SCAN[1:-1, None].astype(first.dtype), (1, len(first)))
+        return jnp.concatenate([first[None], inner, last[None]])
+    fraction = jnp.linspace(0, 1, points, dtype=first.dtype)[:, None]
+    return first[None] * (1 - fraction) + last[None] * fraction
+
+
 def scan(
-    search: Search, prepared: list, start: Array, low: Array, high: Array
+    search: Search, prepared: list, start: Array, low: Array, high: Array, losses: Array | None
 ) -> tuple[Valley, Array, Array]:
+    """`losses` are those at the `scan_levels`, if the caller has a faster way to them."""
     shape = start - search.per_problem(jnp.mean, start)
-    if search.points is not None:
-        first = search.per_problem(jnp.min, low - shape)
-        last = search.per_problem(jnp.max, high - shape)
-        fraction = jnp.linspace(0, 1, search.points, dtype=start.dtype)[:, None]
-        levels = first[None] * (1 - fraction) + last[None] * fraction
-    else:
-        problems = len(start) if search.separate else 1
-        inner = jnp.tile(SCAN[1:-1, None].astype(start.dtype), (1, problems))
-        levels = jnp.concatenate(
-            [search.per_problem(jnp.min, low)[None], inner, search.per_problem(jnp.max, high)[None]]
-        )
+    ends = (low, high) if search.points is None else (low - shape, high - shape)
+    first, last = search.per_problem(jnp.min, ends[0]), search.per_problem(jnp.max, ends[1])
+    levels = scan_levels(search.points, first, last)
 
     def at(level: Array) -> Array:
         return jnp.clip(level + shape, low, high)
 
-    # With many separate problems, one point of the scan is a large job already.
-    at_once = max(1, _SCANNED_AT_ONCE // levels.shape[1])
-    losses = map_chunks(
-        jax.vmap(lambda level: search.objective(at(level), prepared)), levels, at_once
-    )
+    if losses is None:
+        # With many separate problems, one point of the scan is a large job already.
+        at_once = max(1, _SCANNED_AT_ONCE // levels.shape[1])
+        objective = jax.vmap(lambda level: search.objective(at(level), prepared))
+        losses = map_chunks(objective, levels, at_once)
     usable = jnp.where(jnp.isfinite(losses), losses, jnp.inf)
 
     # A parabola through each dip ranks the valleys better than their sampled points do.

@@ -13,16 +13,23 @@ from jaxridge._plan import Plan
 
 # On a CPU: a batch stays in cache, and a chunk is short enough for Ctrl-C and small enough that
 # the allocator reuses its arrays.
-_CPU_BATCH_NUMBERS = 2**16
-_CPU_CHUNK_NUMBERS = 2**19
+_CPU_BATCH_NUMBERS = 2**18
+_CPU_CHUNK_NUMBERS = 2**20
 _CPU_CHUNK_NANOSECONDS = 2e8
-# cuSOLVER's batched eigh fails near 32,000 matrices.
-_LARGEST_BATCH = 8192
+_FEW_CHUNKS = 32
+_ACCELERATOR_NUMBERS = 2**31 - 1
+# cuSOLVER's batched eigh, which direct factorisations call, fails near 32,000 matrices.
+_LARGEST_DIRECT_BATCH = 8192
 
 
-def working_numbers(dtype: np.dtype) -> int:
-    """How many numbers the working arrays of one batch may hold."""
-    return min(device_memory() // (16 * dtype.itemsize), 2**24 if on_cpu() else 2**29)
+def _accelerator_numbers(dtype: np.dtype) -> int:
+    return min(device_memory() // (8 * dtype.itemsize), _ACCELERATOR_NUMBERS)
+
+
+def evaluation_batch(plan: Plan, dtype: np.dtype) -> int:
+    """How many draws' stored spectra to evaluate side by side."""
+    room = _CPU_CHUNK_NUMBERS if on_cpu() else _accelerator_numbers(dtype)
+    return max(1, room // (len(plan.ps) * plan.lams * sum(plan.widest()) * plan.targets))
 
 
 class Schedule(NamedTuple):
@@ -35,7 +42,6 @@ def make_schedule(
     draws: int,
     plan: Plan,
     stored: int,
-    lams: int,
     dtype: np.dtype,
     batch_size: int | None,
     mesh: Mesh | None,
@@ -45,11 +51,13 @@ def make_schedule(
     devices, threads = 1 if mesh is None else mesh.size, thread_count(mesh) if eager else 1
     share = -(-max(draws, 1) // (devices * (threads if on_cpu() else 1)))
     if on_cpu():
-        batch = _CPU_BATCH_NUMBERS // (plan.numbers() + stored)
-        cost = plan.cost() * -(-lams // plan.lanes)
-        most = min(_CPU_CHUNK_NUMBERS // stored, int(_CPU_CHUNK_NANOSECONDS / cost))
+        batch = 1 if plan.direct else _CPU_BATCH_NUMBERS // plan.numbers()
+        most = min(_CPU_CHUNK_NUMBERS // stored, int(_CPU_CHUNK_NANOSECONDS / plan.cost()))
+        # A loop over batches takes time to compile, which only a long job repays.
+        most = min(most, share // _FEW_CHUNKS) if eager else most
     else:
-        batch = most = min(working_numbers(dtype) // (plan.numbers() + stored), _LARGEST_BATCH)
+        most = _accelerator_numbers(dtype) // (plan.numbers() + stored)
+        batch = most = min(most, _LARGEST_DIRECT_BATCH) if plan.direct else most
     batch = even_size(
         share, batch if batch_size is None else require_count("batch_size", batch_size)
     )

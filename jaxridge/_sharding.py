@@ -25,3 +25,13 @@ def on_any_mesh(fn: Callable[..., T]) -> Callable[..., T]:
         return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=whole)(*args)
 
     return call
+
+
+def replicated(tree: T) -> T:
+    """With no array split along an explicit axis."""
+
+    def whole(x: Any) -> Any:
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+    return jax.tree.map(whole, tree)

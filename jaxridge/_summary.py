@@ -1,6 +1,7 @@
 """Sweeps that keep statistics over draws rather than the cells."""
 
 import math
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -10,18 +11,24 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxridge._cells import Found
-from jaxridge._checks import Shape, is_traced
-from jaxridge._devices import collect, require_room, stage
-from jaxridge._grid_results import Best, best_cells, to_dataset
-from jaxridge._request import all_fields
+from jaxridge._cells import find_cells
+from jaxridge._checks import is_traced
+from jaxridge._devices import require_room, stage
+from jaxridge._drawing import Sampler
+from jaxridge._errors import Errors
+from jaxridge._grid_results import Best, best_cells, cell_dims, to_dataset
+from jaxridge._request import Grid
 from jaxridge._results import hidden_field, pytree, static_field
-from jaxridge._running import join_chunks
-from jaxridge._sweep import Sweep, read_sweep
+from jaxridge._schedule import Schedule
+from jaxridge._sweep import Drawn, read_sweep
 from jaxridge._tally import BINS, Tally, add_draws, empty_tally, merge_tallies
 
 # The pivots come from these draws of a fixed key, so that separate runs share their bins.
 _PILOT = range(7)
+# Pilots of one model differ only by rounding, in most cells by less than this.
+_SAME_PILOT = 1e-4
+# A gradient stores the slopes of up to this many cells, and otherwise computes them again.
+_MOST_CELLS_KEPT = 2**24
 
 
 @pytree
@@ -39,6 +46,8 @@ class Summary:
     lams: Array = hidden_field()
     # Key data and a count for each run merged in, to tell when a draw would be counted twice.
     runs: tuple[Array, Array] = hidden_field()
+    # The pilot's median errors, to tell when two runs are of different models.
+    pilot: Array = hidden_field()
     ps: tuple[int, ...] = static_field(repr=False)
     n: int = static_field()
     dims: tuple[str, ...] = static_field()
@@ -68,11 +77,17 @@ class Summary:
         if not is_traced((self, other)):
             if not np.allclose(self.lams, other.lams, rtol=1e-6, atol=0):
                 raise ValueError("summaries differ in their lams")
+            same = np.isclose(self.pilot, other.pilot, rtol=_SAME_PILOT, atol=0)
+            if same.reshape(2, -1).mean(1).min() < 0.5:
+                raise ValueError(
+                    "summaries differ in their model, test population or options: "
+                    "the same draws give them different errors"
+                )
             keys = np.repeat(np.unique(runs[0], axis=0, return_inverse=True)[1].ravel(), runs[1])
             if len(np.unique(keys * 2**31 + np.asarray(draws))) < len(draws):
                 raise ValueError("summaries share draws of the same key, which would count twice")
-        tallies = merge_tallies(self.train, other.train), merge_tallies(self.test, other.test)
-        return Summary(*tallies, best, draws, self.lams, runs, self.ps, self.n, self.dims)
+        train, test = merge_tallies(self.train, other.train), merge_tallies(self.test, other.test)
+        return replace(self, train=train, test=test, best=best, draws=draws, runs=runs)
 
     def to_xarray(self, quantiles: Any = (0.05, 0.25, 0.5, 0.75, 0.95)) -> Any:
         """An `xarray.Dataset` of means, standard errors, quantiles and the best cells.
@@ -118,73 +133,74 @@ def sweep_summary(
     >>> summary.test.median.shape, summary.best.p.shape
     ((2, 1), (50,))
     """
-    job = read_sweep(
+    grid = read_sweep(
         key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh
     )
-    grid, total = job.grid, len(job.grid.draws)
+    total = len(grid.draws)
     size = math.prod(grid.cell_shape) * (8 * BINS * quantiles + 128) + 24 * total
     require_room(
         "The summary", size, "Use a coarser grid, quantiles=False, or fewer draws in each run."
     )
-    lams, ps, chunk = jnp.asarray(grid.shared["lams"]), grid.job.plan.ps, grid.schedule.chunk
-    devices = 1 if grid.mesh is None else grid.mesh.size
-    start = stage(_start, grid.mesh, bool(quantiles), grid.eager)
-    add = stage(_add, grid.mesh, (ps, grid.targets), grid.eager, grid.eager)
-    tallies = start(np.zeros(devices, np.int32), _pilot(job))
-
-    def step(tallies: Any, found: Found, count: Any) -> tuple[Any, Best]:
-        return add(tallies, (found, np.arange(chunk, dtype=np.int32)), (grid.shared["lams"], count))
-
-    def eager_steps() -> Any:
-        nonlocal tallies
-        for first, count, found in job.chunks(progress):
-            tallies, best = step(tallies, found, np.int32(count))
-            yield first, count, collect(best, grid.mesh)
-
-    if grid.eager:
-        best = join_chunks(eager_steps(), total)
-        tallies = collect(tallies, grid.mesh)
-    else:
-        find = job.find()
-        tallies, best = job.scan(
-            lambda tallies, first: step(tallies, find(first), total - first), tallies
-        )
-    numbers = jnp.arange(grid.draws.start, grid.draws.stop, grid.draws.step, dtype=jnp.int32)
-    runs = jax.random.key_data(job.sampler.key)[None], jnp.array([total], jnp.int32)
+    lams, ps, source = grid.shared["lams"], grid.job.plan.ps, grid.source
+    assert isinstance(source, Drawn)
+    pilot, devices = _pilot(grid, source), 1 if grid.mesh is None else grid.mesh.size
+    add = stage(_add, grid.mesh, ps, grid.eager)
+    places = np.arange(grid.schedule.chunk, dtype=np.int32)
+    tallies, best = grid.reduce(
+        find_cells,
+        lambda tallies, errors, count: add(tallies, (errors, places), (lams, count)),
+        stage(_start, grid.mesh, bool(quantiles))(np.zeros(devices, np.int32), pilot),
+        progress,
+        keep_slopes=total * math.prod(grid.cell_shape) <= _MOST_CELLS_KEPT,
+    )
     train, tested = _join_devices(tallies)
     return Summary(
-        train, tested, best, numbers, lams, runs, ps, job.sampler.recipe.n, grid.cell_dims
+        train,
+        tested,
+        best,
+        jnp.arange(grid.draws.start, grid.draws.stop, grid.draws.step, dtype=jnp.int32),
+        jnp.asarray(lams),
+        (jax.random.key_data(source.sampler.key)[None], jnp.array([total], jnp.int32)),
+        jnp.asarray((np if grid.eager else jnp).sort(pilot, axis=1)[:, len(_PILOT) // 2]),
+        ps,
+        int(n),
+        cell_dims(grid.cell_shape),
     )
 
 
-def _pilot(job: Sweep) -> tuple[Array, Array]:
-    grid = job.grid._replace(draws=_PILOT)
-    pilot = Sweep(
-        grid, job.sampler._replace(key=jax.random.key(0, impl=jax.random.key_impl(job.sampler.key)))
+def _pilot(grid: Grid, source: Drawn) -> Any:
+    """Training and test errors, `(2, draws, cells...)`."""
+    key = jax.random.key(0, impl=jax.random.key_impl(source.sampler.key))
+    source = source._replace(sampler=source.sampler._replace(key=key), draws=_PILOT)
+    grid = grid._replace(source=source)
+    if grid.eager:
+        errors = grid.gather(find_cells, False)
+        return np.stack([errors.train, errors.test])
+    # Under a trace the pilot is compiled on its own, so it need not fill a chunk.
+    batch = min(grid.job.batch, len(_PILOT))
+    frozen = jax.lax.stop_gradient((source.sampler.arguments, grid.shared))
+    grid = grid._replace(
+        source=source._replace(sampler=Sampler(source.sampler.program, *frozen[0])),
+        shared=frozen[1],
+        job=grid.job._replace(batch=batch, plan=grid.job.plan.in_one_stage()),
+        schedule=Schedule(batch, batch, 1),
+        mesh=None,
     )
-    if not grid.eager:
-        find = pilot.find()
-        errors = pilot.scan(lambda _, start: (None, grid.fields(find(start))))[1]
-        return jax.lax.stop_gradient((errors.train, errors.test))
-    errors = grid.gather(pilot.chunks(False))
-    return jax.device_get((errors.train, errors.test))
+    errors = grid.gather(find_cells, False)
+    return jnp.stack([errors.train, errors.test])
 
 
-def _start(_: Array, pilots: tuple[Array, Array], quantiles: bool) -> Any:
+def _start(_: Array, pilots: Array, quantiles: bool) -> Any:
     """Each device keeps tallies of its own, along a leading axis."""
     return jax.tree.map(lambda x: x[None], [empty_tally(values, quantiles) for values in pilots])
 
 
 def _add(
-    tallies: Any,
-    own: tuple[Found, Array],
-    shared: tuple[Array, Array],
-    static: tuple[tuple[int, ...], Shape],
+    tallies: Any, own: tuple[Errors, Array], shared: tuple[Array, Array], ps: tuple[int, ...]
 ) -> Any:
-    (found, places), (lams, count), (ps, targets) = own, shared, static
-    errors, tallies = all_fields(found, targets), jax.tree.map(lambda x: x[0], tallies)
+    (errors, places), (lams, count) = own, shared
     tallies = [
-        add_draws(tally, values, places < count)
+        add_draws(jax.tree.map(lambda x: x[0], tally), values, places < count)
         for tally, values in zip(tallies, (errors.train, errors.test), strict=True)
     ]
     return jax.tree.map(lambda x: x[None], tallies), best_cells(errors.test, ps, lams)

@@ -6,53 +6,52 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh
 
 from jaxridge._arguments import read_weights
-from jaxridge._cells import Found, Inputs, find_cells
-from jaxridge._checks import is_traced, require_values
-from jaxridge._devices import choose_mesh, stage
+from jaxridge._cells import find_cells
+from jaxridge._devices import choose_mesh, collect, snapshot
 from jaxridge._drawing import Sampler, read_draws, read_model
+from jaxridge._draws import Inputs, require_good_draws
 from jaxridge._grid_results import GridErrors
 from jaxridge._moments import require_moments
-from jaxridge._request import Grid, read_grid, runs_eagerly
+from jaxridge._request import NO_LAMS, Chunk, Grid, read_grid
+from jaxridge._running import with_progress
+from jaxridge._spectra import Spectra, find_spectra
 
 
-class Sweep(NamedTuple):
-    """A checked request, ready to run."""
+class Drawn(NamedTuple):
+    """Draws from a model, made on the devices that use them."""
 
-    grid: Grid
     sampler: Sampler
+    draws: range
+    mesh: Mesh | None
 
-    def numbers(self, start: Any) -> Any:
-        """The draws of the chunk at `start`. The last chunk repeats the final draw."""
-        draws, xp = self.grid.draws, jnp if is_traced(start) else np
-        places = xp.minimum(
-            xp.arange(self.grid.schedule.chunk, dtype=np.int32), len(draws) - 1 - start
-        )
-        return (draws.start + draws.step * (start + places)).astype(np.int32)
+    def choose_mesh(self, eager: bool) -> Mesh | None:
+        return choose_mesh(self.mesh, eager)
 
-    def inputs(self) -> Callable[[Any], Inputs]:
-        draw = self.sampler.compiled(self.grid.mesh, self.grid.eager)
-        return lambda start: draw(self.numbers(start), self.sampler.key)
+    def outline(self) -> Inputs:
+        return self.sampler.outline()
 
-    def chunks(self, progress: bool | None) -> Iterator[tuple[int, int, Found]]:
-        return self.grid.run(self.inputs(), progress, lambda own: require_values(**own))
+    def arrays(self) -> Any:
+        return self.sampler.arguments
 
-    def find(self) -> Callable[[Array], Found]:
-        """The traced form of `chunks`, for the chunk at a given start."""
-        inputs, cells = self.inputs(), stage(find_cells, self.grid.mesh, self.grid.job, False)
-        return lambda start: cells(inputs(start), self.grid.shared)
+    def diagnose(self, chunk: Inputs, shared: Inputs) -> None:
+        require_good_draws(chunk, shared)
 
-    def scan(
-        self, step: Callable[[Any, Array], tuple[Any, Any]], carry: Any = None
-    ) -> tuple[Any, Any]:
-        """Scan `step(carry, start)` over the chunks, and join what it gives per draw."""
-        draws = len(self.grid.draws)
-        starts = jnp.arange(0, draws, self.grid.schedule.chunk, dtype=jnp.int32)
-        carry, parts = lax.scan(jax.checkpoint(step, prevent_cse=False), carry, starts)
-        return carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:draws], parts)
+    def reader(self, size: int, mesh: Mesh | None, eager: bool) -> Callable[[Any], Inputs]:
+        draws, xp = self.draws, np if eager else jnp
+        draw, arguments = self.sampler.stage(mesh), self.sampler.arguments
+
+        def numbers(start: Any) -> Any:
+            places = xp.minimum(xp.arange(size, dtype=np.int32), len(draws) - 1 - start)
+            return (draws.start + draws.step * (start + places)).astype(np.int32)
+
+        if eager:
+            arguments = snapshot(arguments, mesh)
+            draw = draw.lower(numbers(0), arguments).compile()
+        return lambda start: draw(numbers(start), arguments)
 
 
 def read_sweep(
@@ -69,22 +68,19 @@ def read_sweep(
     tikhonov: Any,
     mesh: Mesh | None,
     may_be_empty: bool = False,
-) -> Sweep:
+) -> Grid:
     sampler, test = read_model(key, model, n, test)
     draws = read_draws(draws)
     if not draws and not may_be_empty:
         raise ValueError(f"draws is empty: {draws}")
-    own, sources = sampler.outline()
+    own = sampler.outline()
     X, mean = own["X"].values, own["mean"].values
     shared = dict(weights=read_weights(weights, X.shape[1:], X.dtype))
     if "test" not in own:
         reason = f"X has shape {X.shape[1:]} and mean {mean.shape[1:]}"
         require_moments("test", test, X.shape[2], mean.shape[2:], reason)
         shared["test"] = test.astype(X.dtype)
-    eager = runs_eagerly((sources, shared, lams, tikhonov))
-    mesh = choose_mesh(mesh, eager)
-    grid = read_grid(own, shared, lams, ps, intercept, tikhonov, draws, batch_size, mesh, eager)
-    return Sweep(grid, sampler)
+    return read_grid(Drawn(sampler, draws, mesh), shared, lams, ps, intercept, tikhonov, batch_size)
 
 
 def sweep(
@@ -114,18 +110,42 @@ def sweep(
     >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).test.shape
     (4, 2, 2)
     """
-    job = read_sweep(
+    grid = read_sweep(
         key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh
     )
-    grid = job.grid
     grid.require_room(
         "Use sweep_summary for a summary over draws (means, quantiles, the best cells), "
         "or sweep_chunks to take the cells a chunk at a time."
     )
-    if grid.eager:
-        return grid.result(grid.gather(job.chunks(progress)))
-    find = job.find()
-    return grid.result(job.scan(lambda _, start: (None, grid.fields(find(start))))[1])
+    return grid.labelled(grid.gather(find_cells, progress))
+
+
+def factor_sweep(
+    key: Array,
+    model: Any,
+    *,
+    n: int,
+    ps: Any,
+    draws: int | range,
+    test: Any = None,
+    batch_size: int | None = None,
+    intercept: str = "fit",
+    weights: Any = None,
+    tikhonov: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> Spectra:
+    """All that `sweep` computes before it sees λ, from the same arguments and the same draws.
+
+    >>> spectra = ridge.factor_sweep(key, model, n=30, ps=[1, 2, 3], draws=100)
+    >>> best = ridge.tune(lambda lam: spectra.errors_at(lam).test.mean(0), jnp.ones(3))
+    >>> best.converged.tolist()
+    [True, True, True]
+    """
+    grid = read_sweep(
+        key, model, n, ps, NO_LAMS, draws, test, batch_size, intercept, weights, tikhonov, mesh
+    )
+    return find_spectra(grid, progress)
 
 
 def sweep_chunks(
@@ -152,15 +172,23 @@ def sweep_chunks(
     >>> [i for chunk in chunks for i in chunk.draws]
     [0, 1, 2, 3]
     """
-    job = read_sweep(
+    grid = read_sweep(
         key, model, n, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh, True
     )
-    grid = job.grid
     if not grid.eager:
         raise ValueError("sweep_chunks runs eagerly only; under jit, vmap or grad use sweep")
 
-    def labelled(start: int, count: int, found: Found) -> GridErrors:
-        errors = jax.tree.map(lambda x: x if count == len(x) else x[:count], grid.fields(found))
-        return grid.result(errors, grid.draws[start : start + count])
+    run, starts, threads = grid.runner(find_cells), grid.starts, grid.schedule.threads
 
-    return (labelled(*chunk) for chunk in job.chunks(progress))
+    def chunks() -> Iterator[Chunk]:
+        # Nothing runs ahead, so BLAS has its threads back whenever the caller's code runs.
+        for i in range(0, len(starts), threads):
+            yield from list(run(starts[i : i + threads]))
+
+    def labelled(start: int, count: int, errors: Any) -> GridErrors:
+        errors = jax.tree.map(
+            lambda x: x if count == len(x) else x[:count], collect(errors, grid.mesh)
+        )
+        return grid.labelled(errors, grid.draws[start : start + count])
+
+    return (labelled(*chunk) for chunk in with_progress(chunks(), len(grid.draws), progress))

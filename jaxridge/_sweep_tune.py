@@ -1,26 +1,21 @@
 """The best λ for every draw and p, by gradient."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxridge._cells import Inputs, Job, make_draw, map_draws
-from jaxridge._checks import poison, require_values, values_are_good
-from jaxridge._devices import collect, require_room, stage
-from jaxridge._errors import exact_errors
-from jaxridge._factor import regress
-from jaxridge._problem import Problem
-from jaxridge._running import join_chunks, run_chunks
-from jaxridge._sizes import for_each_size
+from jaxridge._devices import require_room
+from jaxridge._draws import Found, Inputs, Job, per_draw
+from jaxridge._errors import Errors
+from jaxridge._request import NO_LAMS
+from jaxridge._spectra import Spectra, spectra_of
 from jaxridge._sweep import read_sweep
-from jaxridge._tune import Tuned, tune
-
-# For sizing batches, a search costs about as much as a grid this long.
-_LIKE_A_GRID_OF = 1024
+from jaxridge._tune import Tuned, minimise
 
 
 def sweep_tune(
@@ -47,50 +42,45 @@ def sweep_tune(
     >>> ridge.sweep_tune(key, model, n=30, ps=[1, 2], draws=4).lam.shape
     (4, 2)
     """
-    stand_in = np.ones(_LIKE_A_GRID_OF, np.float32)
-    job = read_sweep(
-        key, model, n, ps, stand_in, draws, test, batch_size, intercept, weights, tikhonov, mesh
+    grid = read_sweep(
+        key, model, n, ps, NO_LAMS, draws, test, batch_size, intercept, weights, tikhonov, mesh
     )
-    grid, inputs = job.grid, job.inputs()
     shape = len(grid.draws), len(grid.job.plan.ps)
     require_room(
         f"The result, of shape {shape},", 22 * shape[0] * shape[1], "Pass fewer draws at a time."
     )
     if bounds is not None:
         bounds = tuple(None if bound is None else float(bound) for bound in bounds)
-    search = stage(_tune_draws, grid.mesh, (grid.job, bounds, optimizer), grid.eager)
-    if not grid.eager:
-        return job.scan(lambda _, start: (None, search(inputs(start), grid.shared)))[1]
-
-    def work(start: int) -> Tuned:
-        own = inputs(start)
-        tuned = collect(search(own, grid.shared), grid.mesh)
-        if np.isnan(tuned.loss).any():
-            require_values(**collect(own, grid.mesh))
-        return tuned
-
-    return join_chunks(run_chunks(work, shape[0], grid.schedule, progress), shape[0])
+    return grid.gather(_Search(bounds, optimizer), progress)
 
 
-def _tune_draws(own: Inputs, shared: Inputs, static: tuple[Job, Any, Any]) -> Tuned:
-    job, bounds, optimizer = static
+@dataclass(frozen=True)
+class _Search:
+    bounds: Any
+    optimizer: optax.GradientTransformation | None
 
-    def one(own: Inputs) -> Tuned:
-        draw, good = make_draw({**shared, **own}, job), values_are_good(**shared, **own)
+    def __call__(self, own: Inputs, shared: Inputs, job: Job) -> Found:
+        found = spectra_of(own, shared, job)
+        spectra = Spectra(found.result, shared, job, None)
+        shape = len(found.good), len(job.plan.ps)
 
-        def search(problem: Problem) -> Tuned:
-            test, regression = draw.test.leading(problem.shape[1]), regress(problem, draw.mean)
+        def summed(errors: Errors, *axes: int) -> Array:
+            return (errors.bias2 + errors.variance).reshape(*shape, *axes, -1).sum(-1)
 
-            def loss(lam: Array) -> Array:
-                flat = poison(lam, good).reshape(1, 1, 1)
-                _, bias2, variance = exact_errors(regression, flat, draw.noise_var, test)
-                return (bias2 + variance).sum()
+        def on_grid(lams: Array) -> Array:
+            errors = jax.lax.stop_gradient(spectra).errors(lams)
+            return jnp.moveaxis(summed(errors, len(lams)), 2, 0)
 
-            tuned = tune(
-                loss, np.ones((), shared["lams"].dtype), bounds=bounds, optimizer=optimizer
-            )
-            return replace(tuned, loss=tuned.loss + test.noise_var.sum(), history=None)
-
-        return for_each_size(search, draw.problem, job.plan.ps)
-
-    return map_draws(one, own, job.batch)
+        start = jnp.ones(shape, own["X"].values.dtype)
+        tuned = minimise(
+            lambda lam: summed(spectra.errors_at(lam)),
+            start,
+            self.bounds,
+            self.optimizer,
+            on_grid=on_grid,
+        )
+        noise = per_draw("test", own, shared, lambda test: test.noise_var).sum((2, 3))
+        steps = jnp.broadcast_to(tuned.steps, shape)
+        return found._replace(
+            result=replace(tuned, loss=tuned.loss + noise, steps=steps, history=None)
+        )

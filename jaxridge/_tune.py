@@ -16,11 +16,12 @@ from jaxridge._autodiff import jvp_of_perturbed
 from jaxridge._branching import tied_to
 from jaxridge._checks import as_array, is_traced, poison, require_count, working_dtype
 from jaxridge._descent import descend
+from jaxridge._factor import searching
 from jaxridge._linalg import epsilon
 from jaxridge._loss import split, steps_within
 from jaxridge._program import Program, trace
 from jaxridge._results import hidden_field, pytree
-from jaxridge._scan import SCAN, Search, points_between, scan
+from jaxridge._scan import SCAN, Search, points_between, scan, scan_levels
 
 _SEARCHES_KEPT = 16
 
@@ -79,14 +80,31 @@ def tune(
     >>> bool(best.converged), bool(best.at_bound)
     (True, False)
     """
+    return minimise(loss, init, bounds, optimizer, max_steps)
+
+
+def minimise(
+    loss: Callable[[Any], Array],
+    init: Any,
+    bounds: tuple[Any, Any] | None,
+    optimizer: optax.GradientTransformation | None,
+    max_steps: int = 1000,
+    on_grid: Callable[[Array], Array] | None = None,
+) -> Tuned:
+    """`tune`. For separate problems with common bounds, `on_grid` maps `(L,)` λ to all losses."""
     init = _read_init(init)
     low, high = _read_bounds(bounds, init)
-    program, closure = trace(loss, init)
+
+    def traced(init: Any) -> tuple[Program, list]:
+        with searching(len(low) == 1):
+            return trace(loss, init)
+
+    program, closure = traced(init)
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Inside `shard_map`, λ differs between devices wherever the loss or a bound does.
         results = [zeros_like_aval(x.aval) for x in program.outputs]
         init, low, high = tied_to((results, init, low, high), (init, low, high))
-        program, closure = trace(loss, init)
+        program, closure = traced(init)
     shape = program.out
     separate = isinstance(init, jax.Array) and getattr(shape, "shape", None) == init.shape
     if not separate and getattr(shape, "shape", None) != ():
@@ -100,7 +118,11 @@ def tune(
     run = (_kept_search if optimizer is None else _search)(
         program, separate, points, optimizer, require_count("max_steps", max_steps)
     )
-    result = run(closure, init, low, high)
+    scanned = None
+    if on_grid is not None:
+        lams = jnp.exp(scan_levels(points, jnp.log(low[:1]), jnp.log(high[:1])))[:, 0]
+        scanned = on_grid(lams).reshape(len(lams), -1)
+    result = run(closure, init, low, high, scanned)
     if not is_traced(result) and not np.isfinite(result.loss).any():
         raise ValueError("loss is not finite at any lam that was scanned")
     return result
@@ -117,7 +139,7 @@ def _search(
     shape = loss.out
 
     @jax.jit
-    def run(closure: list, init: Any, low: Array, high: Array) -> Tuned:
+    def run(closure: list, init: Any, low: Array, high: Array, scanned: Array | None) -> Tuned:
         start, unravel = ravel_pytree(init)
         prepared, finish = split(loss, closure, init)
 
@@ -131,7 +153,7 @@ def _search(
             objective, unravel, separate, forward, points, optimizer, max_steps, epsilon(shape)
         )
         ends = jnp.log(low), jnp.log(high)
-        position, value, report = _differentiable(search)(prepared, jnp.log(start), *ends)
+        position, value, report = _differentiable(search)(prepared, jnp.log(start), *ends, scanned)
         lam = jnp.select([position == end for end in ends], [low, high], jnp.exp(position))
         converged, at_bound, steps, history = report
         value, converged, at_bound = (x.reshape(shape.shape) for x in (value, converged, at_bound))
@@ -197,8 +219,10 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
     """The search, with the derivatives that the implicit function theorem gives its result."""
 
     @jax.custom_jvp
-    def solve(prepared: list, start: Array, low: Array, high: Array) -> tuple[Array, Array, tuple]:
-        valley, scan_lam, scan_loss = scan(search, prepared, start, low, high)
+    def solve(
+        prepared: list, start: Array, low: Array, high: Array, scanned: Array | None
+    ) -> tuple[Array, Array, tuple]:
+        valley, scan_lam, scan_loss = scan(search, prepared, start, low, high, scanned)
         end = descend(search, prepared, valley, low, high)
         found = jnp.isfinite(end.loss)
         at_bound = found & search.per_problem(jnp.any, (end.best <= low) | (end.best >= high))
@@ -208,7 +232,7 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
 
     @partial(solve.defjvp, symbolic_zeros=True)
     def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        prepared, start, low, high = primals
+        prepared, start, low, high, _ = primals
         position, _, report = result = solve(*primals)
         # A NaN from a problem without a solution would reach the derivatives of the others.
         lost = jnp.isnan(position)
@@ -216,7 +240,7 @@ def _differentiable(search: Search) -> Callable[..., tuple[Array, Array, tuple]]
         pinned = (position <= low) | (position >= high) | lost
 
         def held(
-            prepared: list, _: Array, new_low: Array, new_high: Array
+            prepared: list, _: Array, new_low: Array, new_high: Array, __: Any
         ) -> tuple[Array, Array, Array]:
             """Position, loss and slope if only what sits on a bound moves with the inputs."""
             at = jnp.where(

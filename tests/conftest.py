@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is limited too)
 from threadpoolctl import threadpool_limits
+
+from jaxridge import _devices, _plan, _request
 
 # Test processes already fill the cores, and idle BLAS threads spin.
 threadpool_limits(1)
@@ -19,3 +23,24 @@ def dtype(request):
     """Each precision, under the x64 flag that goes with it."""
     with jax.enable_x64(request.param is np.float64):
         yield request.param
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """Records the routes `taken` by grids, and can `force` one on a small job."""
+
+    def stage(task, mesh, job):
+        direct = "direct" if job.plan.direct else "repairs" if job.repairs else "updates"
+        blocks = None if job.repairs else job.blocks
+        spy.taken.append(direct if not blocks else "blocks" if blocks.borders else "checkpoints")
+        return _devices.stage(task, mesh, job)
+
+    def force(route):
+        monkeypatch.setattr(_plan, "_WORTH_STAGES", (0, 0) if "stages" in route else ())
+        if route.startswith(("blocks", "checkpoints")):
+            monkeypatch.setattr(_plan.Plan, "cost", lambda plan: 1e12 * (1 + plan.direct))
+
+    spy = SimpleNamespace(taken=[], force=force)
+    monkeypatch.setattr(_request, "stage", stage)
+    monkeypatch.setattr(_request, "make_plan", _plan.make_plan.__wrapped__)
+    return spy

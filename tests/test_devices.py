@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 WORKER = str(Path(__file__).with_name("device_worker.py"))
 
 
@@ -28,6 +30,15 @@ def finish(*processes):
 
 def test_three_devices():
     (output,) = finish(start(WORKER, 3))
+    assert output.endswith("agreed\n"), output
+
+
+PLACEMENTS = "placed_arguments a_default_device a_mesh_in_context sharded_designs inside_shard_map"
+
+
+@pytest.mark.parametrize("case", PLACEMENTS.split())
+def test_placement(case):
+    (output,) = finish(start(Path(WORKER).with_name("placement_worker.py"), case))
     assert output.endswith("agreed\n"), output
 
 

@@ -1,5 +1,6 @@
 """`error_grid` and the score grids, on every route."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -42,7 +43,7 @@ def test_the_papers_polynomial_against_sixty_digits(polynomial, dtype):
         grid = ridge.error_grid(
             X[None].astype(dtype), mean[None], lams, ps=range(1, 21), noise_var=0.1, test=test
         )
-        tolerance = 1e-3 if dtype is np.float32 else 1e-8
+        tolerance = 3e-4 if dtype is np.float32 else 1e-8
         np.testing.assert_allclose(np.asarray(grid.train)[0][:, checked], train, rtol=tolerance)
         np.testing.assert_allclose(
             np.asarray(grid.test)[0][:, checked], bias2 + variance + 0.1, rtol=tolerance
@@ -52,18 +53,21 @@ def test_the_papers_polynomial_against_sixty_digits(polynomial, dtype):
 
 # name: (n, P, ps, intercept, weighted, noise by row, tikhonov)
 ROUTES = {
-    "recursion": (14, 13, [13, 2, 7, 2], "drop", True, True, None),
-    "recursion-tall": (120, 6, range(1, 7), "none", False, False, "free"),
-    "blocks": (60, 40, range(1, 41), "drop", False, False, "diagonal"),
-    "blocks-wide": (12, 40, range(1, 41), "fit", True, True, None),
-    "checkpoints": (30, 200, [10, 29, 200], "fit", False, False, None),
-    "general": (9, 6, [2, 6], "fit", False, False, "matrix"),
+    "updates": (14, 13, [13, 2, 7, 2], "drop", True, True, None),
+    "updates-tall": (120, 6, range(1, 7), "none", False, False, "free"),
+    "updates-in-stages": (12, 40, range(1, 41), "fit", True, True, "diagonal"),
+    "direct": (30, 200, [10, 29, 200], "fit", True, False, None),
+    "direct-matrix": (9, 6, [2, 6], "fit", False, False, "matrix"),
+    "blocks": (110, 90, range(90, 0, -1), "drop", False, False, "free"),
+    "blocks-wide": (40, 150, range(1, 151), "none", False, False, "diagonal"),
+    "checkpoints": (60, 200, [200, 10, 59], "fit", False, False, None),
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_every_route_against_dense_formulas(route, x64):
+def test_every_route_against_dense_formulas(route, x64, routes):
     n, P, ps, intercept, weighted, by_row, penalty = ROUTES[route]
+    routes.force(route)
     rng = np.random.default_rng(0)
     X, lams = rng.normal(size=(3, n, P)) + 0.3, np.array([5.0, 1e-3, 1e5, 0.1])
     mean = (
@@ -83,6 +87,7 @@ def test_every_route_against_dense_formulas(route, x64):
     grid = ridge.error_grid(
         X, mean, lams, ps=ps, noise_var=noise, test=test, tikhonov=tikhonov, **options
     )
+    assert routes.taken == [route.split("-")[0]]
     assert grid.test.shape == (3, len(ps), 4, *mean.shape[2:])
     last = (2, ...) if by_row else (2, ..., 1)
     expected = [
@@ -131,13 +136,16 @@ def test_double_descent_with_a_duplicate_column(lams, dtype):
             gain = np.where(s > 1e-9, s / (s**2 + 16 * lam + (s <= 1e-9)), 0)
             H = (x[:, : p + 1] - rows.mean(0)) @ Vt.T * gain @ U.T + 1 / 16
             expected = np.mean((H @ mean[draw] - y) ** 2) + 0.1 * (H**2).sum(1).mean()
-            assert actual == pytest.approx(expected, rel=1e-3 if dtype is np.float32 else 1e-8)
+            assert actual == pytest.approx(expected, rel=3e-4 if dtype is np.float32 else 1e-8)
 
 
-def test_score_grids_choose_the_model_size(x64):
+@pytest.mark.parametrize("updated", [False, True])
+def test_score_grids_choose_the_model_size(updated, x64, monkeypatch):
+    monkeypatch.setattr("jaxridge._score_grid._WORTH_UPDATING", 0 if updated else np.inf)
+    jax.clear_caches()
     rng = np.random.default_rng(0)
     X = rng.normal(size=(14, 16))
-    y, ps, lams = X[:, :3].sum(1) + 0.1 * rng.normal(size=14), [1, 3, 13, 16], [1e-3, 0.5]
+    y, ps, lams = X[:, :3].sum(1) + 0.1 * rng.normal(size=14), [13, 1, 3, 16], [1e-3, 0.5]
     loo = [
         [oracle.held_out(X[:, :p], y, lam, oracle.blocks(14, 14))[0] for lam in lams] for p in ps
     ]
@@ -145,3 +153,26 @@ def test_score_grids_choose_the_model_size(x64):
     gcv = [[oracle.gcv(X[:, :p], y, lam) for lam in lams] for p in ps]
     np.testing.assert_allclose(ridge.gcv_grid(X, y, lams, ps=ps), gcv, rtol=1e-8)
     assert ps[np.argmin(np.min(loo, 1))] == 3
+
+
+@pytest.mark.parametrize("score", [ridge.loo, ridge.gcv])
+def test_updated_score_grids_match_one_design_at_a_time(score, dtype, monkeypatch):
+    """With an outlier, a duplicate, an absent row, a free column, and slopes in λ."""
+    monkeypatch.setattr("jaxridge._score_grid._WORTH_UPDATING", 0)
+    rng, ps = np.random.default_rng(0), range(1, 13)
+    X, y, weights = rng.normal(size=(31, 12)), rng.normal(size=(31, 2)), rng.uniform(0.5, 2, 31)
+    X[3, 2], X[:, 5], X[7], weights[7] = -9999, X[:, 1], np.nan, 0
+    lams, gamma = np.array([0, 1e-3, 3], dtype), np.r_[0, np.ones(11)]
+    X, y, grid = X.astype(dtype), y.astype(dtype), getattr(ridge, f"{score.__name__}_grid")
+
+    def with_slopes(fn):
+        return np.array(jax.jvp(fn, (lams,), (lams,)))
+
+    found = with_slopes(lambda lams: grid(X, y, lams, ps=ps, weights=weights, tikhonov=gamma))
+    with jax.enable_x64(True):
+        lams, options = lams.astype(float), dict(weights=weights, tikhonov=gamma)
+        for p in (2, 3, 6, 12):
+            narrow = (X * (np.arange(12) < p)).astype(float), y.astype(float)
+            expected = with_slopes(lambda lams, data=narrow: score(*data, lams, **options))
+            tolerance = (1e-3 if dtype is np.float32 else 1e-9) * expected[:1]
+            assert (np.abs(found[:, p - 1] - expected) <= tolerance).all(), p

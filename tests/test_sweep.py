@@ -1,5 +1,4 @@
 import dataclasses
-import os
 
 import jax
 import jax.numpy as jnp
@@ -155,7 +154,7 @@ def test_labels(whole):
     np.testing.assert_allclose(dataset.lam, GRID["lams"], rtol=1e-6)
 
 
-def test_blas_gets_its_threads_back_after_overlapping_sweeps():
+def test_blas_has_its_threads_between_chunks():
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
@@ -164,7 +163,6 @@ def test_blas_gets_its_threads_back_after_overlapping_sweeps():
     with threadpool_limits(2):
         first, second = (ridge.sweep_chunks(jax.random.key(i), model, **given) for i in (0, 1))
         next(first), next(second)
-        first.close()
-        assert threads() == {1} or os.cpu_count() == 1
-        second.close()
+        assert threads() == {2}
+        first.close(), second.close()
         assert threads() == {2}

@@ -67,6 +67,10 @@ CALLS = {
     "error_grid": lambda X, y: ridge.error_grid(
         X[None], y[None], LAMS, ps=range(1, 41), noise_var=1, test=population(X, y)
     ),
+    "factor_grid": lambda X, y: ridge.factor_grid(
+        X[None], y[None], ps=[2, 40], noise_var=y**2, test=population(X, y)
+    ).errors(LAMS),
+    "factor_sweep": lambda X, y: swept(ridge.factor_sweep)(X, y).errors_at(0.1),
     "sweep": swept(ridge.sweep, lams=LAMS),
     "sweep_summary": swept(ridge.sweep_summary, lams=LAMS),
     "sweep_tune": swept(ridge.sweep_tune),
@@ -94,38 +98,25 @@ def test_products_are_at_full_precision_on_cuda(name):
 
 
 @pytest.mark.parametrize(("n", "P"), [(20, 20), (100, 64), (400, 256), (64, 256)])
-def test_the_hot_path_has_only_batched_solver_calls_on_cuda(n, P):
-    from jaxridge._cells import Job, find_cells
-    from jaxridge._centring import Table
-    from jaxridge._plan import make_plan
+def test_the_hot_path_has_only_batched_solver_calls_on_cuda(n, P, monkeypatch):
+    from jaxridge._cells import find_cells
+    from jaxridge._grid import _read
 
-    plan, draws = make_plan(n - 1, tuple(range(1, P + 1)), 32, 1, True, 2**29, False), 64
-    own = dict(
-        X=Table(jax.ShapeDtypeStruct((draws, n, P), "float32")), mean=Table(jnp.ones((draws, n)))
-    )
-    shared = dict(
-        lams=jnp.ones(32),
-        noise_var=jnp.ones(()),
-        weights=None,
-        tikhonov=None,
-        test=ridge.Moments.empty(P),
-    )
-    text = for_cuda(
-        lambda *inputs: find_cells(*inputs, Job(plan, "fit", True, True, draws, repairs=False)),
-        own,
-        shared,
-    )
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    draws, test = 64, ridge.models.Linear(jnp.ones(P)).moments()
+    X, ps = jnp.ones((draws, n, P)), range(1, P + 1)
+    grid = _read(X, X[..., 0], np.ones(32), ps, 1, test, "fit", None, None, None)
+    job = grid.job._replace(repairs=False)
+    text = for_cuda(lambda *inputs: find_cells(*inputs, job), grid.source.own, grid.shared)
     calls = re.findall(r"custom_call @cusolver_([a-z]+).*? : \(tensor<([\dx]+)xf32", text)
     per_draw = [
         (name, [int(size) for size in shape.split("x")])
         for name, shape in calls
         if shape.count("x") == 2
     ]
-    assert per_draw and len(calls) - len(per_draw) == 1  # the test population is triangulated once
+    assert per_draw and len(calls) == len(per_draw)
     for name, (batch, *sides) in per_draw:
-        assert (
-            batch == draws and max(sides) <= dict(geqrf=128 * batch, orgqr=128, syevd=np.inf)[name]
-        )
+        assert batch == draws and max(sides) <= dict(geqrf=128 * batch, potrf=np.inf)[name]
 
 
 def test_results_pass_through_scan_vmap_and_export_without_retracing():

@@ -1,0 +1,188 @@
+"""The SVD of a triangle's first p columns for every p, by one rank-one update a column.
+
+If XXᵀ = U diag(d) Uᵀ, a further column x makes it U (diag(d) + zzᵀ) Uᵀ with z = Uᵀx. All that is
+held in the basis U then turns by the eigenvectors of the middle matrix. That is the same on both
+sides of p = n. Nothing here is differentiated.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxridge._branching import set_row, tied_to
+from jaxridge._folding import fold, foldable, stored
+from jaxridge._linalg import epsilon, matmul, pad_to
+from jaxridge._secular import add_outer_product
+from jaxridge._svd import column_norms
+from jaxridge._triangle import Factors, Triangle
+
+# The longest column is given this length, which leaves room for the squares of tiny gaps.
+_LENGTH = 2.0**45
+# Unpenalised columns this far from dependent are told apart from the penalised ones.
+_FREE_CONDITION = 30
+# A direction is null below this many roundings, and this many more times √p.
+_ROUNDINGS, _ROUNDINGS_GROWTH = 3, 0.5
+
+
+class _State(NamedTuple):
+    squares: Array  # (m,): d, descending
+    # (m,): d times the squared length of the columns that make up each direction, over _LENGTH².
+    # A direction is null if those cancel to rounding.
+    sources: Array
+    inverse: Array  # (m,): _LENGTH/√d, or 0 for a null direction
+    # In the basis U: test points, a slot for each column, y, and perhaps the identity. Slot j holds
+    # column j until it is added, and from then on row j of F Xᵀ, which was zero before.
+    rows: Array
+    converged: Array
+
+
+class _Columns(NamedTuple):
+    """Divided by Γ and by `unit`, so that the longest has length 1."""
+
+    X: Array
+    F: Array
+    lengths: Array  # a zero column counts as the shortest
+    unit: Array
+    # How many of the first p are unpenalised, and the length that marks their directions.
+    free: tuple[Array, Array] | None
+
+
+def _standardise(X: Array, F: Array, diagonal: Array | None) -> _Columns:
+    norms, free = column_norms(X), None
+    if diagonal is not None:
+        # An unpenalised column is the limit of a long one, to the square of their ratio.
+        is_free = diagonal == 0
+        others = column_norms(jnp.where(is_free, 0, norms / diagonal)[:, None])[0]
+        long = jnp.where(others > 0, others, 1) * 10 * epsilon(X) ** -0.5
+        gamma = jnp.where(is_free, jnp.where(norms > 0, norms / long, 1), jnp.abs(diagonal))
+        X, F, norms = X / gamma[None], F / gamma[None], norms / gamma
+    unit = jnp.where(norms.max() > 0, norms.max(), 1)
+    if diagonal is not None:
+        free = jnp.cumsum(is_free, dtype=jnp.int32), long / unit / _FREE_CONDITION
+    lengths = jnp.where(norms > 0, norms, jnp.where(norms > 0, norms, unit).min()) / unit
+    return _Columns(X / unit, F / unit, lengths, unit, free)
+
+
+def _room_for(shapes: Any, count: int) -> Any:
+    """Each array has a filling of its own, or XLA would make one and copy it."""
+    fillings = itertools.count()
+    return jax.tree.map(lambda x: jnp.full((count, *x.shape), next(fillings), x.dtype), shapes)
+
+
+def by_updates(
+    triangle: Triangle,
+    F: Array,
+    diagonal: Array | None,
+    stages: tuple[tuple[int, ...], ...],
+    visit: Callable[[Factors], Any],
+    with_left: bool,
+) -> tuple[Any, Array]:
+    """Stack `visit(factors)` over the ascending p of all `stages`, and say whether to doubt it.
+
+    The test rows F are single points, then a triangle. Arrays grow from stage to stage.
+    """
+    (rank, P), q, eps = triangle.X.shape, triangle.y.shape[1], epsilon(F)
+    points, columns = len(F) - P, _standardise(triangle.X, F, diagonal)
+    shortest = columns.lengths.min()
+    blocks = [jnp.zeros((points, rank), F.dtype), _LENGTH * columns.X.T, triangle.y.T]
+    blocks += [jnp.eye(rank, dtype=F.dtype)] * with_left
+    unturned = pad_to(jnp.concatenate(blocks), 0, foldable(rank))
+    test_columns = pad_to(columns.F, len(unturned)).T
+    slots = np.arange(len(unturned), dtype=np.int32) - points
+
+    roundings = _ROUNDINGS + _ROUNDINGS_GROWTH * np.sqrt(np.arange(1, P + 1))
+    noise_floors = jnp.asarray((eps * _LENGTH * roundings) ** 2, F.dtype)
+
+    def add_column(j: Array, state: _State) -> _State:
+        def at(x: Array, place: Array = j) -> Array:
+            return lax.dynamic_index_in_dim(x, place, 0, False, allow_negative_indices=False)
+
+        index = jnp.arange(len(state.squares), dtype=np.int32)
+        live, length = index < jnp.minimum(j + 1, rank), at(columns.lengths)
+        z, null = at(state.rows, points + j), state.inverse == 0
+        # What a dependent column leaves in the null directions is rounding, which could swamp a
+        # short column. No z may be zero, but within a rounding of its column it is free.
+        dependent = (jnp.where(null, z, 0) ** 2).sum() < (4 * eps * _LENGTH * length) ** 2
+        least = eps / 8 * _LENGTH * jnp.where(null & dependent, shortest, length)
+        z = jnp.where(live, jnp.where((jnp.abs(z) < least) | (null & dependent), least, z), 0)
+        update = add_outer_product(state.squares, z)
+
+        vectors = update.vectors
+        norms, sources = fold([vectors**2, vectors**2 * state.sources[:, None]])
+        scale = lax.rsqrt(norms)
+        turned = jnp.where((slots == j)[:, None], 0, matmul(state.rows, vectors))
+        # Null directions stay apart from each other and from zero.
+        floor = (eps / 8 * _LENGTH * shortest) ** 2 * np.linspace(
+            2, 1, len(z), False, dtype=F.dtype
+        )
+        squares = jnp.where(live, jnp.maximum(update.values, floor), 0)
+        sources = sources * scale**2 + (update.along * scale * length) ** 2
+        made_of = jnp.maximum(sources / jnp.maximum(squares, 1e-30), shortest**2)
+        return _State(
+            squares,
+            sources,
+            _LENGTH * lax.rsqrt(jnp.where(squares > at(noise_floors) * made_of, squares, np.inf)),
+            (turned + at(test_columns)[:, None] * update.along[None]) * scale[None],
+            state.converged & update.converged,
+        )
+
+    def factors(state: _State, p: Array, reach: int) -> tuple[Factors, Array]:
+        inverse, m = state.inverse, len(state.squares)
+        alive, roots = inverse > 0, jnp.minimum(inverse / columns.unit, jnp.finfo(F.dtype).max)
+        sound = jnp.asarray(True)
+        if columns.free is not None:
+            is_free = alive & (inverse * columns.free[1] < 1)
+            roots = jnp.where(is_free, 0, roots)
+            sound = is_free.sum(dtype=jnp.int32) == columns.free[0][p - 1]
+        y, left = jnp.split(state.rows[points + P :], [q])
+        unreached = (jnp.where(alive[None], 0, y) ** 2).sum(1) + (triangle.y[m:] ** 2).sum(0)
+        r = min(foldable(points + reach), len(slots))
+        tested = state.rows[:r] * (inverse / _LENGTH * inverse)[None]
+        return Factors(
+            alive.astype(F.dtype),
+            stored(roots),
+            stored(jnp.where(alive[:, None], y.T, 0)),
+            unreached,
+            jnp.where((slots[:r] < p)[:, None], tested, 0),
+            jnp.where(alive[None], left, 0) if with_left else None,
+        ), sound
+
+    empty, sizes = jnp.zeros(0, F.dtype), sum(stages, ())
+    state = _State(empty, empty, empty, unturned[:, :0], jnp.asarray(True))
+    spans = np.array([(0, *sizes[:-1]), sizes, range(len(sizes))], np.int32).T
+    found = None
+    for steps in np.split(spans, np.cumsum([*map(len, stages)])[:-1]):
+        reach, one_by_one = int(steps[-1, 1]), (steps[:, 1] - steps[:, 0] == 1).all()
+        m = foldable(min(reach, rank))
+        rows = jnp.concatenate([state.rows, unturned[:, len(state.squares) : m]], 1)
+        state = _State._make([*(pad_to(x, m) for x in state[:3]), rows, state.converged])
+
+        @jax.jit
+        def read(state: _State, p: Array, reach: int = reach) -> tuple[Any, Array]:
+            current, sound = factors(state, p, reach)
+            return visit(current), sound
+
+        def advance(carry: Any, step: Any, read: Any = read, single: Any = one_by_one) -> Any:
+            state, found = carry
+            if single:
+                state = add_column(step[0], state)
+            else:
+                state = lax.fori_loop(step[0], step[1], add_column, state)
+            new, sound = read(state, step[1])
+            # Written in place, so that a batch of draws need not be joined and transposed.
+            found = jax.tree.map(partial(set_row, step[2]), found, new)
+            return (state._replace(converged=state.converged & sound), found), None
+
+        if found is None:
+            found = _room_for(read.eval_shape(state, steps[0, 1])[0], len(sizes))
+        state, found = lax.scan(advance, tied_to((unturned, test_columns), (state, found)), steps)[
+            0
+        ]
+    in_range = (shortest > jnp.finfo(F.dtype).tiny ** 0.25) & jnp.isfinite(state.rows.sum())
+    return found, ~(state.converged & in_range)
