@@ -17,14 +17,20 @@ SHAPES = dict(
     large=(4, 400, range(1, 257), 32),
     wide=(8, 64, range(1, 257), 32),
     sparse=(8, 200, range(25, 501, 25), 100),
+    many_lams=(256, 30, range(1, 21), 1000),
+    odd=(301, 37, range(1, 30), 50),
+    sparse_ill=(8, 200, range(25, 501, 25), 100, True),
 )
 NOISE = 0.1
 
 
-def problem(draws, n, ps, count):
+def problem(draws, n, ps, count, ill_conditioned=False):
     """The baselines' arguments: correlated Gaussian features and a linear truth."""
     rng, P = np.random.default_rng(0), max(ps)
     cov, coef = 0.5 ** np.abs(np.arange(P)[:, None] - np.arange(P)), rng.normal(size=P) / P**0.5
+    if ill_conditioned:
+        axes = np.linalg.qr(rng.normal(size=(P, P)))[0]
+        cov = axes * P * np.arange(1.0, P + 1) ** -3 @ axes.T
     X = rng.normal(size=(draws, n, P)) @ np.linalg.cholesky(cov).T
     test = Population(np.zeros(P), cov, 0.0, cov @ coef, coef @ cov @ coef + NOISE)
     return X, X @ coef, np.logspace(-6, 1, count), tuple(ps), NOISE, test
@@ -76,7 +82,7 @@ def main():
             jitted=ours(*arguments, transform=jax.jit),
             single=ours(*arguments, dtype=np.float32),
         )
-        _, best = race(calls)
+        _, best = race(calls, budget=2)
         double = calls["double"]()
         # Near p = n the baseline's Gram matrices keep only about five digits.
         for result, expected in zip(

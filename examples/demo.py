@@ -1,4 +1,4 @@
-"""Exact ridge errors for the paper's Section 3.4 and for real data. Saves two figures.
+"""Exact ridge errors for the paper's Section 3.4, random features and real data. Saves two figures.
 
 Usage: python examples/demo.py [--small]
 """
@@ -59,6 +59,19 @@ def section_3_4():
     figure.savefig(FIGURES / "section_3_4.png", dpi=100)
 
 
+def tuned_on_average():
+    model = ridge.models.RandomFeatures(jnp.ones(10) / 10**0.5, 40, noise_var=0.25)
+    spectra = ridge.factor_sweep(KEY, model, n=20, ps=range(1, 41), draws=DRAWS // 10)
+    best = ridge.tune(lambda lam: spectra.errors_at(lam).test.mean(0), jnp.ones(40))
+
+    ridgeless = np.median(spectra.errors_at(0).test, axis=0)
+    print(f"\nRandom features: n = 20; one λ for each p, tuned on {DRAWS // 10:,} draws")
+    print("   p   tuned λ  its mean test  median test at λ = 0")
+    for p in (5, 10, 19, 30, 40):
+        print(f"{p:4} {best.lam[p - 1]:9.4f} {best.loss[p - 1]:14.4f} {ridgeless[p - 1]:21.4f}")
+    assert best.converged.all()
+
+
 def diabetes():
     """From Efron, Hastie, Johnstone and Tibshirani (2004), as scikit-learn ships it."""
     X, y = load_diabetes(return_X_y=True)
@@ -100,5 +113,6 @@ def diabetes():
 
 FIGURES.mkdir(exist_ok=True)
 section_3_4()
+tuned_on_average()
 diabetes()
 print(f"\nFigures are in {FIGURES}/")

@@ -14,7 +14,7 @@ from jaxridge._plan import Plan
 
 _WIDTHS = 8, 12, 16, 24, 32, 48
 _WIDEST_WITHOUT_BORDERS = 64
-_MOST_LANES, _MOST_WINDOWS = 128, 8
+_MOST_LANES, _MOST_WINDOWS, _MOST_NUMBERS = 128, 8, 2**24
 # The ratio of the largest λ to the smallest that one anchor serves, by the size of the type.
 _SPAN = {4: 1e4, 8: 2e7}
 # Blocks take longer to compile, so they need a job of this length.
@@ -130,6 +130,8 @@ def plan_blocks(plan: Plan, draws: int, lams: np.ndarray) -> tuple[BlockPlan, Wi
     if windows is None:
         return None
     blocks = _cheapest(plan, windows.ratios.shape[1], single)
+    if blocks.lanes * blocks.width * sum(plan.widest()) * plan.targets > _MOST_NUMBERS:
+        return None
     # The updates gain more from single precision. Direct factorisations lose their Gram matrices.
     handicap = 1 if not single else 0.5 if plan.direct else 1.3
     return (blocks, windows) if handicap * blocks.cost() * len(windows.anchors) < cost else None

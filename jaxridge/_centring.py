@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
     values: Array
     origin: Array | None = None
-    # The table as it came, once rows of weight zero have been overwritten.
+    # The table as it came, once it has been centred or rows of weight zero have been overwritten.
     given: Any = None
 
     @property

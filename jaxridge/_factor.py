@@ -139,4 +139,9 @@ def factor(X: Any, *, intercept: str = FIT, weights: Any = None, tikhonov: Any =
 
 @checked(spoil=lambda design, good: replace(design, total=poison(design.total, good)))
 def _factor(X: Problem | Design) -> Design:
-    return factored(X)
+    design = factored(X)
+    if isinstance(X, Design):
+        return design
+    # Centring spreads an outlier's rounding over its column, which leave-one-out must get past.
+    rows = design.problem.X._replace(given=X.X.unaltered())
+    return replace(design, problem=replace(design.problem, X=rows))

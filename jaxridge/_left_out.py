@@ -77,6 +77,17 @@ class LeftOut(NamedTuple):
         return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)
 
 
+def _uncentred(X: Problem | Design) -> Array:
+    """The rows that count as they came, and the absent ones as they were overwritten."""
+    if not isinstance(X, Design):
+        return X.X.values
+    held, given = X.problem.X, X.problem.X.unaltered()
+    if X.weights is None:
+        return given.values
+    origin = jnp.zeros_like(X.centre) if given.origin is None else given.origin
+    return jnp.where(X.weights[:, None] > 0, given.values, held.relative_to(origin))
+
+
 def over_left_out(
     regression: Regression, X: Problem | Design | None, a: Array, reduce: Callable[[Array], Array]
 ) -> Array:
@@ -84,8 +95,7 @@ def over_left_out(
 
     Rows of leverage near 1 are measured again on `X`. Without it, they are NaN.
     """
-    given = None if X is None else (X.problem if isinstance(X, Design) else X).X.values
-    rows = LeftOut.of(Residuals.of(regression), given)
+    rows = LeftOut.of(Residuals.of(regression), None if X is None else _uncentred(X))
 
     def chunk(a: Array) -> Array:
         errors = rows.errors(a)

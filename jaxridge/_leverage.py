@@ -59,7 +59,9 @@ def operator_rows(residuals: Residuals, given: Array | None) -> OperatorRows:
 
     def remeasure(state: tuple[OperatorRows, Array]) -> tuple[OperatorRows, Array]:
         found, pending = state
-        chosen, at = lax.top_k(pending.astype(y.dtype), min(n, _ROWS_AT_ONCE))
+        # Leverages sum to at most p + 1.
+        at_once = min(n, design.shape[1] + 1, _ROWS_AT_ONCE)
+        chosen, at = lax.top_k(pending.astype(y.dtype), at_once)
         root, at = jnp.sqrt(weights[at]), jnp.where(chosen > 0, at, n)
         own = jnp.arange(n, dtype=at.dtype)[:, None] == at[None]
         units = jnp.where(own, 1 / root[None], 0)

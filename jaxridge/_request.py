@@ -17,7 +17,7 @@ from jaxridge._blas import one_thread
 from jaxridge._block_plan import plan_blocks
 from jaxridge._branching import tied_to
 from jaxridge._checks import Shape, cast, is_traced, require_axes, require_values
-from jaxridge._devices import collect, require_room, snapshot, stage
+from jaxridge._devices import collect, make_stage, require_room, snapshot, stage
 from jaxridge._draws import Found, Inputs, Job, noise_is_by_row
 from jaxridge._errors import Errors
 from jaxridge._grid_results import GridErrors, labelled
@@ -25,7 +25,7 @@ from jaxridge._host import on_cpu
 from jaxridge._plan import make_plan
 from jaxridge._running import in_threads, join_chunks, with_progress
 from jaxridge._schedule import Schedule, make_schedule
-from jaxridge._sharding import replicated
+from jaxridge._sharding import on_any_mesh, replicated
 from jaxridge._slopes import SLOPES
 from jaxridge._triangle import as_triangle
 
@@ -75,6 +75,8 @@ class Grid(NamedTuple):
     schedule: Schedule
     mesh: Mesh | None
     eager: bool
+    # Not for a task that holds a user's function, which may read changing state.
+    keeps_code: bool = True
 
     @property
     def draws(self) -> range:
@@ -96,6 +98,9 @@ class Grid(NamedTuple):
         lams = self.shared["lams"]
         return labelled(errors, self.job.plan.ps, lams, self.draws if draws is None else draws)
 
+    def _stage(self, task: Task, job: Job) -> Any:
+        return (stage if self.keeps_code else make_stage)(task, self.mesh, job)
+
     def runner(self, task: Task) -> Callable[[range], Iterator[Chunk]]:
         """Compile `task` in this thread, and so under its settings, to run at any starts."""
         if not self.draws:
@@ -110,7 +115,7 @@ class Grid(NamedTuple):
 
         def compile_next() -> Callable[..., Found]:
             with jax.enable_x64(x64):
-                return stage(task, mesh, next(jobs)).lower(example, shared).compile()
+                return self._stage(task, next(jobs)).lower(example, shared).compile()
 
         finders = [compile_next()]
 
@@ -167,7 +172,8 @@ class Grid(NamedTuple):
             return collect(carry, self.mesh), joined
 
         read = self.source.reader(self.schedule.chunk, self.mesh, False)
-        find = stage(task, self.mesh, self.job)
+        find = self._stage(task, self.job)
+        find = on_any_mesh(find) if self.mesh is None else find
         kept = jax.checkpoint_policies.save_only_these_names(*[SLOPES] * keep_slopes)
 
         @partial(jax.checkpoint, prevent_cse=False, policy=kept)

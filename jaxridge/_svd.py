@@ -222,7 +222,7 @@ def _square_svd(R: Array, graded: Array) -> tuple[Array, Array, Array]:
     def sorted_first() -> tuple[Array, Array, Array]:
         order = jnp.argsort(-column_norms(R))
         Q, sorted_R = _solvers.qr(R[:, order])
-        left, values, right = _solvers.graded_svd(sorted_R)
+        left, values, right = (_solvers.svd if len(R) <= _SMALL else _solvers.graded_svd)(sorted_R)
         left, right = matmul(Q, left), right.T[jnp.argsort(order)]
         return left, values, _with_small_entries(R, left, values, right)
 
@@ -244,10 +244,13 @@ def _with_small_entries(R: Array, left: Array, values: Array, right: Array) -> A
     def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         right, _, passes = state
         stray = matmul(left.T, matmul(R, right))
-        small = apart & (jnp.abs(stray) < _COARSE * eps * values[:, None])
-        new = right - matmul(right, jnp.where(small, stray / values[:, None], 0))
-        spoilt = small & (jnp.abs(stray) > _COARSE * eps * matmul(norms, jnp.abs(new))[None])
-        return new, spoilt.any(), passes + 1
+        # More than this product's own rounding, yet no more than the SVD's.
+        spoilt = apart & (
+            jnp.abs(stray) > _SIMILAR_SCALES * eps * matmul(norms, jnp.abs(right))[None]
+        )
+        spoilt &= jnp.abs(stray) < _COARSE * eps * values[:, None]
+        angles = jnp.where(spoilt, stray / values[:, None], 0)
+        return right - matmul(right, angles), spoilt.any(), passes + 1
 
     def unfinished(state: tuple[Array, Array, Array]) -> Array:
         return any_in_batch(state[1]) & (state[2] < _MOST_PASSES)

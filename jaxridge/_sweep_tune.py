@@ -51,7 +51,7 @@ def sweep_tune(
     )
     if bounds is not None:
         bounds = tuple(None if bound is None else float(bound) for bound in bounds)
-    return grid.gather(_Search(bounds, optimizer), progress)
+    return grid._replace(keeps_code=optimizer is None).gather(_Search(bounds, optimizer), progress)
 
 
 @dataclass(frozen=True)

@@ -158,3 +158,15 @@ def test_scores_do_not_depend_on_units(shape):
     for unit in (1e-18, 1e18):
         for units in [(unit, 1, 1), (1, unit, 1), (1, 1, unit), (unit, 1 / unit, unit)]:
             np.testing.assert_allclose(in_units(*units), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [TALL, WIDE])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_factored_design_gets_past_a_huge_entry(shape, weighted):
+    X, Y = (x.astype("float32") for x in data(shape))
+    X[3, 1], weights = 1e8, None
+    if weighted:
+        X[5], weights = np.nan, np.arange(len(X)) != 5
+    found = ridge.loo_predict(ridge.factor(X, weights=weights), Y, 0.1)
+    kept = np.arange(len(X)) != (5 if weighted else -1)
+    assert np.asarray(found)[kept] == approx(refits(X[kept], Y[kept], 0.1), rel=4e-4, abs=4e-4)

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import oracle
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -92,6 +93,15 @@ def test_the_tuned_lam_of_every_draw_and_p(model):
     )
     np.testing.assert_allclose(tuned.loss, fine.test.min(2), rtol=5e-4)
     assert tuned.converged.all()
+
+
+def test_an_optimiser_is_read_anew_at_each_call(model):
+    rate = 0.0
+    optimizer = optax.sgd(lambda _: rate)
+    still = ridge.sweep_tune(KEY, model, n=8, ps=[3], draws=2, optimizer=optimizer)
+    rate = 0.5
+    moved = ridge.sweep_tune(KEY, model, n=8, ps=[3], draws=2, optimizer=optimizer)
+    assert (moved.loss < still.loss).any()
 
 
 def test_a_users_model_needs_no_base_class_and_may_change():
