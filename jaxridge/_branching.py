@@ -1,4 +1,4 @@
-"""Branches and loops that keep their meaning under `vmap` and `shard_map`."""
+"""Branches, loops and updates that keep their meaning under `vmap` and `shard_map`."""
 
 from collections.abc import Callable
 from functools import reduce

@@ -37,6 +37,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_eager(tree: Any) -> bool:
+    """Whether a result from `tree` is concrete. Inside jit, even one from constants is not."""
+    return not is_traced((tree, jnp.add(0, 0)))
+
+
 def as_array(name: str, value: Any) -> Any:
     """A real JAX or NumPy array. Host data stays on the host, in the precision it came in."""
     if not isinstance(value, jax.Array | np.ndarray):

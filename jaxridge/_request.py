@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -16,7 +15,7 @@ from jaxridge._arguments import read_intercept, read_ps, read_tikhonov
 from jaxridge._blas import one_thread
 from jaxridge._block_plan import plan_blocks
 from jaxridge._branching import tied_to
-from jaxridge._checks import Shape, cast, is_traced, require_axes, require_values
+from jaxridge._checks import Shape, cast, is_eager, require_axes, require_values
 from jaxridge._devices import collect, make_stage, require_room, snapshot, stage
 from jaxridge._draws import Found, Inputs, Job, noise_is_by_row
 from jaxridge._errors import Errors
@@ -221,8 +220,7 @@ def read_grid(
     require_values(**{name: x for name, x in shared.items() if name != "noise_var"})
     if lams is not NO_LAMS:
         shared["lams"] = read_lams(lams, dtype)
-    # Inside jit even an operation on constants is traced.
-    eager = not is_traced((source.arrays(), shared, jnp.add(0, 0)))
+    eager = is_eager((source.arrays(), shared))
     shared = snapshot(shared, None) if eager else replicated(shared)
     if "test" in shared:
         # Woken BLAS threads would go on spinning while the draws run.

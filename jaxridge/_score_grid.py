@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxridge._arguments import FIT, read_lam, read_ps
 from jaxridge._basis import Basis
 from jaxridge._branching import fall_back
 from jaxridge._centring import Table
-from jaxridge._checks import checked, require_axes
+from jaxridge._checks import checked, is_eager, poison, require_axes
 from jaxridge._design import Design
 from jaxridge._factor import read_regression
 from jaxridge._host import on_cpu
@@ -75,13 +76,20 @@ def _evaluate(
     problem, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     lams = read_lam(lams, targets.values.dtype)
     require_axes("lams", lams.shape, "number of λ,")
-    return _score_grid(
-        X=problem, y=targets, lam=lams, score=score, ps=read_ps(ps, problem.shape[1])
-    )
+    inputs = dict(X=problem, y=targets, lam=lams, score=score, ps=read_ps(ps, problem.shape[1]))
+    # An eager call compiles the fallbacks only when it meets one.
+    if is_eager((problem, targets, lams)):
+        scores = _attempt(**inputs, careful=False)
+        if np.isfinite(scores).all():
+            return scores
+    return _defined(**inputs, careful=True)
 
 
-@checked("score", "ps", undefined=NOTHING_LEFT)
-def _score_grid(X: Problem, y: Table, lam: Array, score: Score, ps: tuple[int, ...]) -> Array:
+def _score_grid(
+    X: Problem, y: Table, lam: Array, score: Any, ps: tuple[int, ...], careful: bool
+) -> Array:
+    """Unless `careful`, NaN where a fallback would be needed."""
+    score = partial(loo_score, careful=careful) if score is loo_score else score
     X, general = leading_columns(X, max(ps)), partial(_from_designs, score, ps)
     rank, nested = max(X.shape[0] - X.centres, 1), X.tikhonov is None or X.tikhonov.ndim < 2
     plan = make_plan(1, rank, ps, 0, y.as_matrix().shape[1], nested, on_cpu()).in_one_stage()
@@ -89,8 +97,12 @@ def _score_grid(X: Problem, y: Table, lam: Array, score: Score, ps: tuple[int, .
     if plan.direct or plan.repair().cost() < _WORTH_UPDATING:
         scores = general(lambda formula: formula, (X, y), dials)
     else:
-        scores = Routes(partial(_from_updates, score, plan), general).cells((X, y), dials)
+        scores = Routes(partial(_from_updates, score, plan, careful), general).cells((X, y), dials)
     return scores.reshape(len(ps), len(lam), *y.values.shape[1:])
+
+
+_attempt = checked("score", "ps", "careful")(_score_grid)
+_defined = checked("score", "ps", "careful", undefined=NOTHING_LEFT)(_score_grid)
 
 
 def _from_designs(
@@ -106,7 +118,12 @@ def _from_designs(
 
 
 def _from_updates(
-    score: Score, plan: Plan, extend: Extend, data: tuple[Problem, Table], dials: Dials
+    score: Score,
+    plan: Plan,
+    careful: bool,
+    extend: Extend,
+    data: tuple[Problem, Table],
+    dials: Dials,
 ) -> Any:
     X, y = data
     triangle, rows = rotate(X, y, with_rotation=True), Table(*X.centred(), X.X)
@@ -117,8 +134,11 @@ def _from_updates(
 
     identity = jnp.eye(plan.columns, dtype=X.dtype)
     found, doubtful = visit_factors(visit, triangle, identity, X, plan, with_left=True)
+    found = jax.tree.map(plan.in_order, found)
+    if not careful:
+        return poison(found, ~doubtful)
     redone = partial(_from_designs, score, plan.ps, extend, data, dials)
-    return fall_back(doubtful, redone, lambda: jax.tree.map(plan.in_order, found))
+    return fall_back(doubtful, redone, lambda: found)
 
 
 def _basis(factors: Factors, triangle: Triangle, X: Problem) -> Basis:

@@ -69,6 +69,103 @@ def _standardise(X: Array, F: Array, diagonal: Array | None) -> _Columns:
     return _Columns(X / unit, F / unit, lengths, unit, free)
 
 
+class _Walk(NamedTuple):
+    """What stays the same from column to column."""
+
+    triangle: Triangle
+    columns: _Columns
+    test_columns: Array  # (P, slots)
+    points: int
+    with_left: bool
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The column that each of the state's rows stands for."""
+        return np.arange(self.test_columns.shape[1], dtype=np.int32) - self.points
+
+    def add_column(self, j: Array, state: _State) -> _State:
+        def at(x: Any, place: Array = j) -> Array:
+            return lax.dynamic_index_in_dim(x, place, 0, False, allow_negative_indices=False)
+
+        (rank, P), m, dtype = self.triangle.X.shape, len(state.squares), state.squares.dtype
+        rounding, shortest = epsilon(state.squares) * _LENGTH, self.columns.lengths.min()
+        live = jnp.arange(m, dtype=np.int32) < jnp.minimum(j + 1, rank)
+        z, length = at(state.rows, self.points + j), at(self.columns.lengths)
+        # What a dependent column leaves in the null directions is rounding, which could swamp a
+        # short column. No z may be zero, but within a rounding of its column it is free.
+        null = state.inverse == 0
+        cleared = null & ((jnp.where(null, z, 0) ** 2).sum() < (4 * rounding * length) ** 2)
+        least = rounding / 8 * jnp.where(cleared, shortest, length)
+        z = jnp.where(live, jnp.where((jnp.abs(z) < least) | cleared, least, z), 0)
+        values, vectors, along, converged = add_outer_product(state.squares, z)
+
+        norms, sources = fold([vectors**2, vectors**2 * state.sources[:, None]])
+        scale = lax.rsqrt(norms)
+        turned = jnp.where((self.slots == j)[:, None], 0, matmul(state.rows, vectors))
+        # Null directions stay apart from each other and from zero.
+        floor = (rounding / 8 * shortest) ** 2 * np.linspace(2, 1, m, False, dtype=dtype)
+        squares = jnp.where(live, jnp.maximum(values, floor), 0)
+        sources = sources * scale**2 + (along * scale * length) ** 2
+        made_of = jnp.maximum(sources / jnp.maximum(squares, 1e-30), shortest**2)
+        noise = (rounding * (_ROUNDINGS + _ROUNDINGS_GROWTH * np.sqrt(np.arange(1, P + 1)))) ** 2
+        alive = squares > at(noise.astype(dtype)) * made_of
+        return _State(
+            squares,
+            sources,
+            _LENGTH * lax.rsqrt(jnp.where(alive, squares, np.inf)),
+            (turned + at(self.test_columns)[:, None] * along[None]) * scale[None],
+            state.converged & converged,
+        )
+
+    def factors(self, state: _State, p: Array, reach: int) -> tuple[Factors, Array]:
+        """For a p up to `reach`, and whether its unpenalised directions were all found."""
+        inverse, free, targets = state.inverse, self.columns.free, self.triangle.y
+        alive, sound = inverse > 0, jnp.asarray(True)
+        roots = jnp.minimum(inverse / self.columns.unit, jnp.finfo(inverse.dtype).max)
+        if free is not None:
+            is_free = alive & (inverse * free[1] < 1)
+            roots, sound = (
+                jnp.where(is_free, 0, roots),
+                is_free.sum(dtype=np.int32) == free[0][p - 1],
+            )
+        y, left = jnp.split(state.rows[self.points + len(self.test_columns) :], [targets.shape[1]])
+        unreached = (jnp.where(alive[None], 0, y) ** 2).sum(1) + (targets[len(alive) :] ** 2).sum(0)
+        r = foldable(self.points + reach)
+        tested = state.rows[:r] * (inverse / _LENGTH * inverse)[None]
+        return Factors(
+            alive.astype(inverse.dtype),
+            stored(roots),
+            stored(jnp.where(alive[:, None], y.T, 0)),
+            unreached,
+            jnp.where((self.slots[:r] < p)[:, None], tested, 0),
+            jnp.where(alive[None], left, 0) if self.with_left else None,
+        ), sound
+
+    def run_stage(
+        self, visit: Callable[[Factors], Any], steps: np.ndarray, state: _State, found: Any
+    ) -> tuple[_State, Any]:
+        """Each step is the last p, the next one, and its row of `found`: at first a row count."""
+
+        @jax.jit
+        def read(state: _State, p: Array) -> tuple[Any, Array]:
+            factors, sound = self.factors(state, p, int(steps[-1, 1]))
+            return visit(factors), sound
+
+        def advance(carry: tuple[_State, Any], step: Any) -> tuple[tuple[_State, Any], None]:
+            if (steps[:, 1] - steps[:, 0] == 1).all():
+                state = self.add_column(step[0], carry[0])
+            else:
+                state = lax.fori_loop(step[0], step[1], self.add_column, carry[0])
+            new, sound = read(state, step[1])
+            # Written in place, so that a batch of draws need not be joined and transposed.
+            found = jax.tree.map(partial(set_row, step[2]), carry[1], new)
+            return (state._replace(converged=state.converged & sound), found), None
+
+        if isinstance(found, int):
+            found = _room_for(read.eval_shape(state, steps[0, 1])[0], found)
+        return lax.scan(advance, tied_to((state, self.test_columns), (state, found)), steps)[0]
+
+
 def _room_for(shapes: Any, count: int) -> Any:
     """Each array has a filling of its own, or XLA would make one and copy it."""
     fillings = itertools.count()
@@ -87,102 +184,19 @@ def by_updates(
 
     The test rows F are single points, then a triangle. Arrays grow from stage to stage.
     """
-    (rank, P), q, eps = triangle.X.shape, triangle.y.shape[1], epsilon(F)
-    points, columns = len(F) - P, _standardise(triangle.X, F, diagonal)
-    shortest = columns.lengths.min()
-    blocks = [jnp.zeros((points, rank), F.dtype), _LENGTH * columns.X.T, triangle.y.T]
+    (rank, P), columns = triangle.X.shape, _standardise(triangle.X, F, diagonal)
+    blocks = [jnp.zeros((len(F) - P, rank), F.dtype), _LENGTH * columns.X.T, triangle.y.T]
     blocks += [jnp.eye(rank, dtype=F.dtype)] * with_left
     unturned = pad_to(jnp.concatenate(blocks), 0, foldable(rank))
-    test_columns = pad_to(columns.F, len(unturned)).T
-    slots = np.arange(len(unturned), dtype=np.int32) - points
-
-    roundings = _ROUNDINGS + _ROUNDINGS_GROWTH * np.sqrt(np.arange(1, P + 1))
-    noise_floors = jnp.asarray((eps * _LENGTH * roundings) ** 2, F.dtype)
-
-    def add_column(j: Array, state: _State) -> _State:
-        def at(x: Array, place: Array = j) -> Array:
-            return lax.dynamic_index_in_dim(x, place, 0, False, allow_negative_indices=False)
-
-        index = jnp.arange(len(state.squares), dtype=np.int32)
-        live, length = index < jnp.minimum(j + 1, rank), at(columns.lengths)
-        z, null = at(state.rows, points + j), state.inverse == 0
-        # What a dependent column leaves in the null directions is rounding, which could swamp a
-        # short column. No z may be zero, but within a rounding of its column it is free.
-        dependent = (jnp.where(null, z, 0) ** 2).sum() < (4 * eps * _LENGTH * length) ** 2
-        least = eps / 8 * _LENGTH * jnp.where(null & dependent, shortest, length)
-        z = jnp.where(live, jnp.where((jnp.abs(z) < least) | (null & dependent), least, z), 0)
-        update = add_outer_product(state.squares, z)
-
-        vectors = update.vectors
-        norms, sources = fold([vectors**2, vectors**2 * state.sources[:, None]])
-        scale = lax.rsqrt(norms)
-        turned = jnp.where((slots == j)[:, None], 0, matmul(state.rows, vectors))
-        # Null directions stay apart from each other and from zero.
-        floor = (eps / 8 * _LENGTH * shortest) ** 2 * np.linspace(
-            2, 1, len(z), False, dtype=F.dtype
-        )
-        squares = jnp.where(live, jnp.maximum(update.values, floor), 0)
-        sources = sources * scale**2 + (update.along * scale * length) ** 2
-        made_of = jnp.maximum(sources / jnp.maximum(squares, 1e-30), shortest**2)
-        return _State(
-            squares,
-            sources,
-            _LENGTH * lax.rsqrt(jnp.where(squares > at(noise_floors) * made_of, squares, np.inf)),
-            (turned + at(test_columns)[:, None] * update.along[None]) * scale[None],
-            state.converged & update.converged,
-        )
-
-    def factors(state: _State, p: Array, reach: int) -> tuple[Factors, Array]:
-        inverse, m = state.inverse, len(state.squares)
-        alive, roots = inverse > 0, jnp.minimum(inverse / columns.unit, jnp.finfo(F.dtype).max)
-        sound = jnp.asarray(True)
-        if columns.free is not None:
-            is_free = alive & (inverse * columns.free[1] < 1)
-            roots = jnp.where(is_free, 0, roots)
-            sound = is_free.sum(dtype=jnp.int32) == columns.free[0][p - 1]
-        y, left = jnp.split(state.rows[points + P :], [q])
-        unreached = (jnp.where(alive[None], 0, y) ** 2).sum(1) + (triangle.y[m:] ** 2).sum(0)
-        r = min(foldable(points + reach), len(slots))
-        tested = state.rows[:r] * (inverse / _LENGTH * inverse)[None]
-        return Factors(
-            alive.astype(F.dtype),
-            stored(roots),
-            stored(jnp.where(alive[:, None], y.T, 0)),
-            unreached,
-            jnp.where((slots[:r] < p)[:, None], tested, 0),
-            jnp.where(alive[None], left, 0) if with_left else None,
-        ), sound
+    walk = _Walk(triangle, columns, pad_to(columns.F, len(unturned)).T, len(F) - P, with_left)
 
     empty, sizes = jnp.zeros(0, F.dtype), sum(stages, ())
-    state = _State(empty, empty, empty, unturned[:, :0], jnp.asarray(True))
+    state, found = _State(empty, empty, empty, unturned[:, :0], jnp.asarray(True)), len(sizes)
     spans = np.array([(0, *sizes[:-1]), sizes, range(len(sizes))], np.int32).T
-    found = None
     for steps in np.split(spans, np.cumsum([*map(len, stages)])[:-1]):
-        reach, one_by_one = int(steps[-1, 1]), (steps[:, 1] - steps[:, 0] == 1).all()
-        m = foldable(min(reach, rank))
+        m = foldable(min(int(steps[-1, 1]), rank))
         rows = jnp.concatenate([state.rows, unturned[:, len(state.squares) : m]], 1)
         state = _State._make([*(pad_to(x, m) for x in state[:3]), rows, state.converged])
-
-        @jax.jit
-        def read(state: _State, p: Array, reach: int = reach) -> tuple[Any, Array]:
-            current, sound = factors(state, p, reach)
-            return visit(current), sound
-
-        def advance(carry: Any, step: Any, read: Any = read, single: Any = one_by_one) -> Any:
-            state, found = carry
-            if single:
-                state = add_column(step[0], state)
-            else:
-                state = lax.fori_loop(step[0], step[1], add_column, state)
-            new, sound = read(state, step[1])
-            # Written in place, so that a batch of draws need not be joined and transposed.
-            found = jax.tree.map(partial(set_row, step[2]), found, new)
-            return (state._replace(converged=state.converged & sound), found), None
-
-        if found is None:
-            found = _room_for(read.eval_shape(state, steps[0, 1])[0], len(sizes))
-        state, found = lax.scan(advance, tied_to((unturned, test_columns), (state, found)), steps)[
-            0
-        ]
-    in_range = (shortest > jnp.finfo(F.dtype).tiny ** 0.25) & jnp.isfinite(state.rows.sum())
-    return found, ~(state.converged & in_range)
+        state, found = walk.run_stage(visit, steps, state, found)
+    in_range = columns.lengths.min() > jnp.finfo(F.dtype).tiny ** 0.25
+    return found, ~(state.converged & in_range & jnp.isfinite(state.rows.sum()))
