@@ -245,9 +245,7 @@ def _with_small_entries(R: Array, left: Array, values: Array, right: Array) -> A
         right, _, passes = state
         stray = matmul(left.T, matmul(R, right))
         # More than this product's own rounding, yet no more than the SVD's.
-        spoilt = apart & (
-            jnp.abs(stray) > _SIMILAR_SCALES * eps * matmul(norms, jnp.abs(right))[None]
-        )
+        spoilt = apart & (jnp.abs(stray) > 4 * eps * matmul(norms, jnp.abs(right))[None])
         spoilt &= jnp.abs(stray) < _COARSE * eps * values[:, None]
         angles = jnp.where(spoilt, stray / values[:, None], 0)
         return right - matmul(right, angles), spoilt.any(), passes + 1
