@@ -4,31 +4,37 @@ BIN := $(VENV)/bin
 # Settings that slow a peer's BLAS would flatter us.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: demo test lint pytest manual bench gpu gpu-compile
+.PHONY: demo test test-all lint pytest manual bench gpu gpu-compile
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: lint pytest
+test: lint
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 pytest: $(VENV)/installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2
 
 manual: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
 bench: $(VENV)/installed
-	for job in grid spectra embedding selection breadth overhead billion; do $(BENCH) bench/$$job.py || exit; done
+	for job in first_calls workflow real selection experiments grid spectra embedding billion; do \
+		$(BENCH) bench/$$job.py || exit; done
 
 # Installs nothing: it uses the JAX, pytest and optax that a GPU machine already has.
 gpu:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 240 $(PYTHON) -m pytest -q -n 8 \
-		tests/test_cases.py tests/test_grid.py tests/test_spectra.py tests/test_sweep.py tests/test_values.py; \
+		-m "not slow" tests/solvers tests/estimates tests/sweeps; \
 	status=$$?; PYTHONPATH=. timeout 220 $(PYTHON) bench/gpu.py && exit $$status
 
 # Needs no GPU, but Python 3.12 or later and 4 GB of packages.

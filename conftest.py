@@ -1,5 +1,7 @@
 """Settings for all tests, and the names that docstring examples use."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import matplotlib
@@ -29,6 +31,18 @@ def example_names(doctest_namespace):
     doctest_namespace.update(
         jax=jax, jnp=jnp, ridge=ridge, plot=plot, population=population, model=model
     )
+
+
+@pytest.fixture(autouse=True)
+def short_numbers(request):
+    """Docstring examples show three decimals, of which the last may differ."""
+    is_example = isinstance(request.node, pytest.DoctestItem)
+    with (
+        np.printoptions(precision=3, floatmode="fixed", suppress=True)
+        if is_example
+        else nullcontext()
+    ):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,8 +9,8 @@ import numpy as np
 from timing import duration, peak_memory, race, seconds, table
 
 import jaxridge as ridge
-from jaxridge._cells import find_cells
-from jaxridge._sweep import read_sweep
+from jaxridge._sweeps.cells import find_cells
+from jaxridge._sweeps.sweep import read_sweep
 
 MODEL = ridge.models.Polynomial(jnp.exp, degree=20, noise_var=0.1)
 GRID = dict(n=20, ps=range(1, 21), lams=np.logspace(-6, 1, 64))

@@ -77,8 +77,8 @@ def main():
             continue
         with (
             mock.patch("jax.default_backend", return_value="gpu"),
-            mock.patch("jaxridge._schedule.device_memory", return_value=H100_MEMORY),
-            mock.patch("jaxridge._devices.device_memory", return_value=H100_MEMORY),
+            mock.patch("jaxridge._sweeps.running.schedule.device_memory", return_value=H100_MEMORY),
+            mock.patch("jaxridge._sweeps.running.devices.device_memory", return_value=H100_MEMORY),
         ):
             counts = count(compile_for_h100(function, *arguments))
         totals = counts.moved.total() / cells, counts.launches.total(), counts.waits

@@ -84,12 +84,14 @@ def diabetes():
 
     refits = []
     for draw in range(DRAWS // 50):
-        rows, targets, _ = model.sample(jax.random.fold_in(KEY, draw), n)
-        refit = Ridge(n * lam).fit(np.asarray(rows[:, :p], float), targets)
-        refits.append(np.mean((refit.predict(X[:, :p]) - y) ** 2))
+        numbers = ridge.models.Table(X, np.arange(len(X))).sample(jax.random.fold_in(KEY, draw), n)
+        train = np.asarray(numbers[2], int)
+        others = np.setdiff1d(range(len(X)), train)
+        refit = Ridge(n * lam).fit(X[train, :p], y[train])
+        refits.append(np.mean((refit.predict(X[others, :p]) - y[others]) ** 2))
     exact = np.asarray(result.test[: len(refits), row, column])
     gap = np.abs(exact / refits - 1).max()
-    print(f"\nDiabetes: training sets of {n} rows, tested on all {len(X)}; features by correlation")
+    print(f"\nDiabetes: training sets of {n} rows, tested on the others; features by correlation")
     print(
         f"best p = {p}, λ = {lam:.3g}: median test error {median.min():.0f}, "
         f"against {y.var():.0f} for a constant"

@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
 
 import jaxridge as ridge
 from jaxridge import plot
@@ -20,14 +19,14 @@ result = ridge.sweep(
     jax.random.key(0), model, n=n, ps=range(1, 3 * n + 1), lams=jnp.logspace(-6, 1, 36), draws=draws
 )
 
-median = np.median(result.test, axis=0)
+median = result.median().test
 peak = median[:, 0].argmax()
 print(f"At λ = 1e-6 the median test error peaks at p = {peak + 1} (n = {n}): {median[peak, 0]:.2f}")
 print(f"With the best λ: {median[peak].min():.2f} there, {median[-1].min():.2f} at p = {3 * n}")
 assert median[peak, 0] > 2 * median[-1, 0]
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-plot.error_curves(result, lam=1e-4, ax=left).set_ylim(bottom=1e-3)
+plot.error_curves(result, lam=1e-4, ax=left)
 plot.heat_map(result, ax=right).set_title(f"Random ReLU features, n = {n}")
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/double_descent.png", dpi=90)

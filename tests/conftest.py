@@ -6,7 +6,9 @@ import pytest
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is limited too)
 from threadpoolctl import threadpool_limits
 
-from jaxridge import _devices, _plan, _request
+from jaxridge._sweeps import request as _request
+from jaxridge._sweeps.kernels import plan as _plan
+from jaxridge._sweeps.running import devices as _devices
 
 # Test processes already fill the cores, and idle BLAS threads spin.
 threadpool_limits(1)
@@ -31,6 +33,8 @@ def routes(monkeypatch):
 
     def stage(task, mesh, job):
         direct = "direct" if job.plan.direct else "repairs" if job.repairs else "updates"
+        if not job.plan.direct and not job.repairs:
+            direct = "grams" if job.plan.wide else "rows" if job.plan.along_rows else direct
         blocks = None if job.repairs else job.blocks
         spy.taken.append(direct if not blocks else "blocks" if blocks.borders else "checkpoints")
         return _devices.stage(task, mesh, job)
@@ -39,8 +43,17 @@ def routes(monkeypatch):
         monkeypatch.setattr(_plan, "_WORTH_STAGES", (0, 0) if "stages" in route else ())
         if route.startswith(("blocks", "checkpoints")):
             monkeypatch.setattr(_plan.Plan, "cost", lambda plan: 1e12 * (1 + plan.direct))
+        if route in ("grams", "rows", "updates"):
+            cost = _plan.Plan.cost
+            wanted = dict(
+                grams=lambda plan: plan.wide,
+                rows=lambda plan: len(plan.ps) > 1 and not plan.groups,
+                updates=lambda plan: not plan.direct,
+            )[route]
+            monkeypatch.setattr(_plan.Plan, "cost", lambda x: cost(x) / (1 + 1e3 * wanted(x)))
 
     spy = SimpleNamespace(taken=[], force=force)
     monkeypatch.setattr(_request, "stage", stage)
     monkeypatch.setattr(_request, "make_plan", _plan.make_plan.__wrapped__)
+    monkeypatch.setattr(_plan, "plan_columns", _plan.plan_columns.__wrapped__)
     return spy

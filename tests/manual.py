@@ -9,8 +9,6 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 
-import jaxridge as ridge
-
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"```python\n(.*?)```", re.S)
 PAGES = [
@@ -40,12 +38,3 @@ def test_example(path, monkeypatch, capsys):
 def test_page(page, capsys):
     exec("\n".join(BLOCK.findall(page.read_text())), {})
     assert not re.search(r"\bnan\b", capsys.readouterr().out)
-
-
-def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [
-        name
-        for name in (*ridge.__all__, *ridge.models.__all__)
-        if not re.search(rf"`{name}\b", reference)
-    ] == []

@@ -60,3 +60,9 @@ def reml_constants(X, options):
         counted=np.arange(len(X)) if weights is None else np.flatnonzero(weights),
         rank=None if matrix is None else int(np.linalg.matrix_rank(matrix)),
     )
+
+
+def data(n=20, p=5):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, p))
+    return X, X.sum(1) + 0.1 * rng.normal(size=n)

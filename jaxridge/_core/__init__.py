@@ -1,0 +1,1 @@
+"""Pytrees, argument checks and compilation. Nothing here knows about ridge regression."""

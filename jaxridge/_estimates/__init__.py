@@ -1,0 +1,1 @@
+"""The estimator, its distribution and its posterior, from rows or from moments."""

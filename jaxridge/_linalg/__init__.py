@@ -1,0 +1,1 @@
+"""Products, factorisations of plain matrices, and derivative helpers."""

@@ -1,0 +1,1 @@
+"""Exact errors, and scores from data alone, of one design."""

@@ -1,0 +1,1 @@
+"""Errors over grids of (draw, n, p, λ)."""

@@ -1,0 +1,1 @@
+"""Spread chunks of draws over threads and devices."""

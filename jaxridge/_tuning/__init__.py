@@ -1,0 +1,1 @@
+"""Minimise any loss over positive parameters."""
