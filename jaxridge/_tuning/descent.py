@@ -28,6 +28,8 @@ class Descent(NamedTuple):
     loss: Array
     converged: Array
     stopped: Array
+    # Whether L-BFGS forgets its past before the next step.
+    restarts: Array
     path: tuple[Array, Array]
 
 
@@ -70,18 +72,20 @@ class _Rules(NamedTuple):
 
         steepest = search.per_problem(jnp.max, jnp.abs(slope))
         moved = search.per_problem(jnp.max, jnp.abs(state.position - state.previous[0]))
-        arrived = steepest <= flat_enough
+        arrived, restarts = steepest <= flat_enough, state.restarts
         if search.separate:
             arrived |= (moved <= precision) & (by_slope | (slope * state.previous[1] < 0))
         elif default:
             # A λ on its way to zero or infinity gains ever less, and would never arrive.
             negligible = max(eps, _NEGLIGIBLE_GAIN) * (jnp.abs(value) + valley.curvature)
-            arrived |= (state.step > 2) & (jnp.abs(state.loss - value) <= negligible)
+            stalled = (state.step > 2) & (jnp.abs(state.loss - value) <= negligible)
+            # A memory of concave ground can stall it too, so only a steepest descent may decide.
+            arrived, restarts = arrived | (stalled & restarts), (stalled | (moved == 0)) & ~restarts
         slack = jnp.where(arrived, eps**0.75 * (jnp.abs(state.loss) + valley.curvature), 0)
         better = ~state.stopped & jnp.isfinite(value) & (value <= state.loss + slack)
 
         sound = jnp.isfinite(value) & search.per_problem(jnp.all, jnp.isfinite(slope))
-        stuck = (moved == 0) | ~sound
+        stuck = ((moved == 0) & ~restarts) | ~sound
         arrived |= stuck & (steepest <= 30 * flat_enough)
         plateau = search.per_problem(
             jnp.any, (valley.best <= self.low) | (valley.best >= self.high)
@@ -93,6 +97,7 @@ class _Rules(NamedTuple):
                 state.stopped, state.converged, arrived & sound & (better | plateau)
             ),
             stopped=state.stopped | arrived | stuck,
+            restarts=restarts,
         )
 
 
@@ -126,10 +131,13 @@ def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Ar
         slope = jnp.where(state.stopped, 0, slope)
         stopped = state.stopped
         grad, at = search.unravel(slope), search.unravel(position)
+        memory = state.optimizer_state
+        if not search.separate and search.optimizer is None:
+            memory = optax.tree.where(state.restarts[0], optimizer.init(at), memory)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats
             change, optimizer_state = optimizer.update(
                 grad,
-                state.optimizer_state,
+                memory,
                 at,
                 value=rules.scaled(value, stopped),
                 grad=grad,
@@ -153,6 +161,7 @@ def descend(search: Search, prepared: list, valley: Valley, low: Array, high: Ar
         loss=valley.loss,
         converged=jnp.zeros_like(valley.loss, bool),
         stopped=~jnp.isfinite(valley.loss),
+        restarts=jnp.zeros_like(valley.loss, bool),
         path=(path, path),
     )
     return lax.while_loop(

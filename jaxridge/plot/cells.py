@@ -140,9 +140,9 @@ class Line(NamedTuple):
         ns, ps = cells.ns[row], cells.ps[column]
         if x == "p/n" and not np.all(ns):
             raise ValueError("this result lost its n in a JAX transformation: pass n=")
-        values = ps / ns if x == "p/n" else dict(n=ns, p=ps, lam=cells.lams[order])[along]
+        values = ps / ns if x == "p/n" else getattr(cells, along + "s")[order]
         fixed = [
-            f"{name} = {size}" for name, size in (("n", ns), ("p", ps)) if name != along and size
+            f"{name} = {size:,}" for name, size in (("n", ns), ("p", ps)) if name != along and size
         ]
         meets = dict(n=ps, p=ns, lam=None)[along] if x != "p/n" else 1
         inside = meets is not None and values.min() < meets < values.max()

@@ -119,7 +119,7 @@ def error_curves(
             ax.plot(line.x, along(cells.like(theory, name), best), lw=1.2, color=drawn.get_color())
         if band and cells.draws > 1:
             ends = along(cells.quantiles(name, [(1 - band) / 2, (1 + band) / 2]), columns)
-            fill(*ends, label=f"{band:.0%} of draws" if name == "test" and not shown else None)
+            fill(*ends)
         if name == "test":
             shown.append(middle)
             if spread is not None:
@@ -127,6 +127,12 @@ def error_curves(
                 fill(middle - width, middle + width, label="± 1 s.d. over the training noise")
     if theory is not None and all(x.get_label() != "theory" for x in ax.lines):
         ax.plot([], [], lw=1.2, color="0.4", label="theory")
+    if (
+        band
+        and cells.draws > 1
+        and not any("of draws" in x for x in ax.get_legend_handles_labels()[1])
+    ):
+        ax.fill_between([], [], color="0.5", alpha=0.25, lw=0, label=f"{band:.0%} of draws")
     line.label(ax, curves[0][0] * (len(curves) == 1))
     return _finish(ax, shown, cells.described(statistic))
 

@@ -74,6 +74,14 @@ CALLS = {
     "sweep": swept(ridge.sweep, lams=LAMS),
     "sweep_summary": swept(ridge.sweep_summary, lams=LAMS),
     "sweep_tune": swept(ridge.sweep_tune),
+    "asymptotic_errors": lambda X, y: ridge.asymptotic_errors(
+        population(X, y), LAMS, n=9, ps=[2, 5]
+    ),
+    "Kernel": lambda X, y: ridge.loo(ridge.Kernel(X[:40]), y[:40], LAMS),
+    "ns": lambda X, y: ridge.sweep(KEY, linear(X), ns=range(2, 50), ps=[5], lams=LAMS, draws=3),
+    "wide": lambda X, y: ridge.sweep(
+        KEY, linear(X.T.repeat(9, 1)), n=9, ps=[9, 800], lams=LAMS, draws=3
+    ),
     "models": lambda X, y: ridge.models.RandomFeatures(y, 4).moments(),
 }
 
