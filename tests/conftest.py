@@ -43,12 +43,13 @@ def routes(monkeypatch):
         monkeypatch.setattr(_plan, "_WORTH_STAGES", (0, 0) if "stages" in route else ())
         if route.startswith(("blocks", "checkpoints")):
             monkeypatch.setattr(_plan.Plan, "cost", lambda plan: 1e12 * (1 + plan.direct))
-        if route in ("grams", "rows", "updates"):
+        if route in ("grams", "rows", "updates", "direct"):
             cost = _plan.Plan.cost
             wanted = dict(
                 grams=lambda plan: plan.wide,
                 rows=lambda plan: len(plan.ps) > 1 and not plan.groups,
                 updates=lambda plan: not plan.direct,
+                direct=lambda plan: plan.direct,
             )[route]
             monkeypatch.setattr(_plan.Plan, "cost", lambda x: cost(x) / (1 + 1e3 * wanted(x)))
 

@@ -23,7 +23,7 @@ def keeps_rows(n: int, p: int) -> bool:
     return p > max(n, ALWAYS_SQUARE)
 
 
-def _combine(parts: M, sizes: list[int]) -> M:
+def _combine(parts: M, sizes: list[int], reduces: bool = True) -> M:
     """`parts` has one leading entry per part, except that its rows are joined end to end."""
     part_of_row, root = np.repeat(np.arange(len(sizes)), sizes), parts.root
     count = parts.count.sum()
@@ -43,20 +43,26 @@ def _combine(parts: M, sizes: list[int]) -> M:
         x, y = root.x + gaps_x[part_of_row], root.y + gaps_y[part_of_row]
         root = Root(x, y, rest, root.mass * share[part_of_row])
     keep = parts.root.mass is not None and keeps_rows(*root.x.shape)
-    root = root if keep else root.reduced()
+    root = root if keep else root.reduced() if reduces else root.frozen()
     return replace(
         parts, count=count, centre_x=centre_x, centre_y=centre_y, root=root, noise_var=noise
+    )
+
+
+def stacked(batch: M, reduces: bool = False) -> M:
+    """One leading axis of `Moments`, merged, but with all their rows unless it `reduces` them."""
+    root = jax.vmap(methodcaller("dense"))(batch.root)
+    parts, rows = root.x.shape[:2]
+    x, y, mass = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (root.x, root.y, root.mass))
+    return _combine(
+        replace(batch, root=root._replace(x=x, y=y, mass=mass)), [rows] * parts, reduces
     )
 
 
 @jax.jit
 @on_any_mesh
 def pool(batch: M) -> M:
-    """One leading axis of `Moments`, merged."""
-    root = jax.vmap(methodcaller("dense"))(batch.root)
-    parts, rows = root.x.shape[:2]
-    x, y, mass = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (root.x, root.y, root.mass))
-    return _combine(replace(batch, root=root._replace(x=x, y=y, mass=mass)), [rows] * parts)
+    return stacked(batch, reduces=True)
 
 
 @jax.jit

@@ -9,7 +9,7 @@ from jaxridge._core.fallbacks import fall_back_lazily
 from jaxridge._data.rows import LazyRows
 from jaxridge._data.stream import Stream
 from jaxridge._linalg import lapack
-from jaxridge._linalg.arrays import epsilon, pad_to, power_of_two, weigh
+from jaxridge._linalg.arrays import epsilon, pad_to, power_of_two, sqrt_or_none, weigh
 from jaxridge._linalg.autodiff import derivative_only, graft, not_negative
 from jaxridge._linalg.cholesky import cholesky, condition_limit, worth_a_gram_matrix
 from jaxridge._linalg.products import apply, einsum, matmul
@@ -128,6 +128,15 @@ class Root(NamedTuple):
             return error
         slack = einsum("ij,ljq->liq", self.tangent_xx, coef) - 2 * self.tangent_xy[None]
         return error + derivative_only((coef * slack).sum(1))
+
+    def frozen(self) -> "Root":
+        """The same moments on the same number of rows, in the form of a factor."""
+        x, y = (
+            lax.stop_gradient(weigh(sqrt_or_none(self.mass), rows)) for rows in (self.x, self.y)
+        )
+        return Root(
+            x, y, graft(self.rest, self.yy()), None, *map(derivative_only, (self.xx(), self.xy()))
+        )
 
     def reduced(self) -> "Root":
         """The same moments on p rows."""

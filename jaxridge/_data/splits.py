@@ -24,6 +24,7 @@ _FEW_FOLDS = 64
 _ROWS_PER_COLUMN = 16
 # How many times its rows a table may hold, with its padding.
 _MOST_PADDING = 8
+_LEAST_WORK = 2e7
 
 
 @pytree
@@ -91,7 +92,7 @@ def _plan(folds: FoldsLike, n: int, p: int, one_lam: bool) -> FoldPlan:
         return _plan_of_splits(read, n, p)
     count, most = len(read.sizes), max(_FEW_FOLDS, one_lam * _ROWS_PER_COLUMN * p)
     even = count * read.sizes.max() <= _MOST_PADDING * n
-    if count <= most and n >= p * count and even and read.sizes.sum() == n:
+    if count <= most and _worth_grouping(n, p, count) and even and read.sizes.sum() == n:
         test = _padded(read.tests())
         uses: Any = 1 - np.eye(count, dtype=np.int32)
         plan = FoldPlan(test, uses, test, groups_are_tests=True)
@@ -102,9 +103,14 @@ def _plan(folds: FoldsLike, n: int, p: int, one_lam: bool) -> FoldPlan:
     return replace(plan, leaves_one_out=count == n > _FEW_FOLDS)
 
 
+def _worth_grouping(n: int, p: int, splits: int) -> bool:
+    """Merging moments takes longer to compile than a small table takes to fit many times."""
+    return n >= p * splits and (splits > _FEW_FOLDS or splits * n * p * (p + 16) > _LEAST_WORK)
+
+
 def _plan_of_splits(splits: list[Split], n: int, p: int) -> FoldPlan:
     test = _padded([test for _, test in splits])
-    if n >= p * len(splits):
+    if _worth_grouping(n, p, len(splits)):
         group_of_row = np.zeros(n, np.int64)
         for train, _ in splits:
             use = np.bincount(train, minlength=n)

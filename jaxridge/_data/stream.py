@@ -110,3 +110,30 @@ class Stream(NamedTuple):
 
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(summand, self))
         return lax.fori_loop(0, -(-n // size), add_block, tied_to(self, zeros))
+
+
+def row_products(x: LazyRows, diagonal: Array | None) -> Array:
+    """The kernel x Γ⁻² xᵀ of a wide design, summed over blocks of its columns."""
+    n, p = x.values.shape
+    size = even_size(p, max(_BLOCK_NUMBERS // n, _ENOUGH_ROWS) if on_cpu() else p)
+    spans = panel_spans(n, p)
+
+    def tiles(i: Array | int) -> list[Array]:
+        # The last block is moved back to fit, over columns that are counted already.
+        start = jnp.minimum(i * size, p - size)
+        block, gamma = jax.tree.map(
+            lambda v: lax.dynamic_slice_in_dim(v, start, size, v.ndim - 1), (x, diagonal)
+        )
+        scale = (start + jnp.arange(size, dtype=start.dtype) >= i * size).astype(x.values.dtype)
+        scale = scale if gamma is None else scale / gamma
+        return upper_tiles(
+            [block._replace(values=block.values[span]).whole() * scale[None] for span in spans]
+        )
+
+    if size == p:
+        return mirrored(tiles(0), spans)
+    zeros = tied_to((x, diagonal), jax.tree.map(jnp.zeros_like, jax.eval_shape(tiles, 0)))
+    sums = lax.fori_loop(
+        0, -(-p // size), lambda i, sums: jax.tree.map(jnp.add, sums, tiles(i)), zeros
+    )
+    return mirrored(sums, spans)

@@ -63,6 +63,8 @@ graded_svd = _solver(_svd, partial(_svd, algorithm=lax.linalg.SvdAlgorithm.QR))
 _qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
 _qr_triangle = _solver(lambda A: jnp.triu(jnp.linalg.qr(A, mode="raw")[0].T[: min(A.shape)]))
 qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
+tridiagonal = _solver(lambda A: tuple(lax.linalg.tridiagonal(_finite(A).T)))
+_reflected = [_solver(partial(lax.linalg.ormqr, transpose=flag)) for flag in (False, True)]
 divide_upper = _solver(_divide_upper)  # (U, B) -> B U⁻¹
 cholesky = _solver(_cholesky)  # A = UᵀU -> U
 cholesky_solve = _solver(lambda U, B: cho_solve((U.T, True), B))
@@ -112,3 +114,9 @@ def qr_triangle(A: Array) -> Array:
 
 def qr(A: Array) -> tuple[Array, Array]:
     return _by_blocks(_qr_by_blocks, A)
+
+
+def tridiagonal_rotation(packed: Array, scales: Array, B: Array, transposed: bool) -> Array:
+    """Q B or Qᵀ B for the Q of `tridiagonal`, which leaves the first row alone."""
+    rest = _reflected[transposed](packed[1:, :-1], scales, B[1:])
+    return jnp.concatenate([B[:1], rest])

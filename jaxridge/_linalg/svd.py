@@ -92,39 +92,31 @@ def eigen_of_gram(product: Array, shape: Shape) -> Eigen:
     return Eigen(jnp.sqrt(jnp.where(alive, squares, 0)), vectors, rounding, condition, accurate)
 
 
-def _image(Z: Array, vectors: Array) -> Array:
-    """Of the vectors of the smaller side."""
-    return matmul(vectors.T, Z).T if Z.shape[1] > len(Z) else matmul(Z, vectors)
-
-
 def by_gram_matrix(Z: Array, eps: float) -> tuple[Svd, Array]:
-    """Also whether that is accurate. It is for far more Z if their type has digits to spare."""
-    wide = Z.shape[1] > len(Z)
-    found = eigen_of_gram(outer(Z) if wide else gram(Z), Z.shape)
-    values, vectors, rounding, _, trusted = found
-    if epsilon(Z) == eps:
-        other = _image(Z, jnp.where(values[None] > 0, vectors / values[None], 0))
-    else:
-        # The Gram matrix cannot tell a null direction from a faint one, but the rows can.
-        other, norms = _image(Z, vectors), jnp.sqrt((Z**2).sum(0))
-        values = jnp.sqrt((other**2).sum(0))
-        other = jnp.where(values[None] > 0, other / values[None], 0)
-        heights = _heights(values, other if wide else vectors, norms, len(Z))
-        alive = _stands_out(heights / eps, _allowance(Z.shape, eps))
-        resolved = values**2 * _DOUBLE_CONDITION > values[0] ** 2
-        # Among columns of unequal length, a null direction could hide a faint one.
-        dependent = alive.sum() < jnp.minimum((norms > 0).sum(), (Z != 0).any(1).sum())
-        trusted = (resolved | ~alive).all() & ~(dependent & _is_graded(norms))
-        trusted &= jnp.isfinite(values.sum())
-        values, rounding = jnp.where(alive, values, 0), 0 * values[0] + rounding_of_qr(Z.shape, eps)
+    """For a Z whose type has digits to spare. Also whether they were enough."""
+    wide, norms = Z.shape[1] > len(Z), jnp.sqrt((Z**2).sum(0))
+    vectors = eigen_of_gram(outer(Z) if wide else gram(Z), Z.shape).vectors
+    # The Gram matrix cannot tell a null direction from a faint one, but the rows can.
+    other = matmul(vectors.T, Z).T if wide else matmul(Z, vectors)
+    values = jnp.sqrt((other**2).sum(0))
+    other = jnp.where(values[None] > 0, other / values[None], 0)
+    heights = _heights(values, other if wide else vectors, norms, len(Z))
+    alive = _stands_out(heights / eps, _allowance(Z.shape, eps))
+    resolved = values**2 * _DOUBLE_CONDITION > values[0] ** 2
+    # Among columns of unequal length, what passes for rounding could hide a faint direction.
+    null = (values < eps * _shortest(norms)) | ~_is_graded(norms)
+    trusted = jnp.where(alive, resolved, null).all() & jnp.isfinite(values.sum())
     left, right = (vectors, other) if wide else (other, vectors)
-    return Svd(left, values, right, rounding), trusted
+    rounding = jnp.asarray(rounding_of_qr(Z.shape, eps), Z.dtype)
+    return Svd(left, jnp.where(alive, values, 0), right, rounding), trusted & (epsilon(Z) < eps)
 
 
 def by_reflections(Z: Array, eps: float, norms: Array | None = None) -> Svd:
     """`norms` are the columns' norms before any projection that left rounding in them."""
     (n, p), own_norms = Z.shape, column_norms(Z)
-    graded, norms = _is_graded(own_norms), own_norms if norms is None else norms
+    # Double precision can spare more digits for the faster SVD.
+    graded = _is_graded(own_norms, _SIMILAR_SCALES ** (1 if is_single(epsilon(Z)) else 2))
+    norms = own_norms if norms is None else norms
     left, values, right = _tall_svd(Z.T if p > n else Z, graded)
     left, right = (right, left) if p > n else (left, right)
     possible = jnp.arange(min(n, p)) < (own_norms > 0).sum()
@@ -138,8 +130,12 @@ def by_reflections(Z: Array, eps: float, norms: Array | None = None) -> Svd:
     return Svd(left, jnp.where(alive, values, 0), right, rounding)
 
 
-def _is_graded(norms: Array) -> Array:
-    return norms.max() > _SIMILAR_SCALES * jnp.where(norms > 0, norms, jnp.inf).min()
+def _shortest(norms: Array) -> Array:
+    return jnp.where(norms > 0, norms, jnp.inf).min()
+
+
+def _is_graded(norms: Array, ratio: float = _SIMILAR_SCALES) -> Array:
+    return norms.max() > ratio * _shortest(norms)
 
 
 def _heights(values: Array, right: Array, norms: Array, n: int) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxridge._core.branching import tied_to
 from jaxridge._core.checks import poison
 from jaxridge._core.types import PyTree
-from jaxridge._data.pooling import merge_pair, pool
+from jaxridge._data.pooling import merge_pair, stacked
 from jaxridge._data.problem import Problem
 from jaxridge._data.root import Root
 from jaxridge._data.rows import Rows
@@ -22,8 +22,12 @@ from jaxridge._estimates.moments import Moments, moments_of
 from jaxridge._estimates.population import training_design
 from jaxridge._linalg.chunks import map_penalties
 from jaxridge._linalg.products import einsum, matmul
+from jaxridge._risk.tridiagonal import suits_tridiagonal, tridiagonal_errors
 from jaxridge._solvers.choose import regress
 from jaxridge._solvers.design import Design
+
+# Beyond this, the parts' rows take too much room to keep for each split.
+_MOST_PARTS_STACKED = 10
 
 
 class HeldOut(NamedTuple):
@@ -108,7 +112,8 @@ class Folds:
             centres = [design.centre, regression.centre_y]
             scale = poison(jnp.ones_like(design.total), design.total > 0)
         else:
-            moments = pool(self._parts(train))
+            parts = self._parts(train)
+            moments = stacked(parts, reduces=len(parts.count) > _MOST_PARTS_STACKED)
             design, along, *centres = training_design(moments, problem.intercept, problem.penalty)
             scale = poison(design.total / moments.count, moments.count > 0)
         centre_x, centre_y = (int(problem.intercept == "fit") * centre for centre in centres)
@@ -148,3 +153,14 @@ def pooled_error(over_splits: Callable[[Callable[[HeldOut], PyTree]], PyTree], l
     """The mean squared error `(L, q)` over all test rows."""
     sums, weights = over_splits(lambda split: (split.squared_error(lam), split.weight))
     return sums.sum(0) / weights.sum()
+
+
+def grid_errors(problem: Problem, y: Rows, plan: FoldPlan, lam: Array, total: Array) -> Array:
+    """`pooled_error` for a single use."""
+
+    def general(problem: Problem, y: Rows, plan: FoldPlan, lam: Array, total: Array) -> Array:
+        return pooled_error(Folds(problem, y, plan, total).map, lam)
+
+    if suits_tridiagonal(problem, y, plan, lam):
+        return tridiagonal_errors(problem, y, plan, lam, total, general)
+    return general(problem, y, plan, lam, total)

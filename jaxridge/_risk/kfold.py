@@ -13,7 +13,7 @@ from jaxridge._data.problem import Problem
 from jaxridge._data.root import half_unit
 from jaxridge._data.rows import Rows
 from jaxridge._data.splits import FoldPlan, FoldsLike, read_folds
-from jaxridge._risk.folds import Folds, pooled_error
+from jaxridge._risk.folds import Folds, grid_errors, pooled_error
 from jaxridge._risk.refits import Refit, over_refits
 from jaxridge._risk.scores import loo, loo_predict
 from jaxridge._solvers.choose import is_one_fit, searching
@@ -48,7 +48,7 @@ def kfold(
     inputs = _read(X, y, lam, folds, **options)
     if _is_loo(inputs):
         return loo(X, y, lam, **options)
-    return _kfold(**inputs, reused=searching.value and is_traced(lam))
+    return _kfold(**inputs, reused=bool(searching.value) and is_traced(lam))
 
 
 def kfold_predict(
@@ -127,9 +127,10 @@ def _kfold(
     if plan.blocks is None and _refits(X, lam) and not reused:
         sums, weights = over_refits(problem, columns, plan, flat, total, Refit.squared_error)
         score = (sums.sum(0) / weights.sum())[None]
+    elif reused:
+        score = pooled_error(Folds(problem, columns, plan, total).stored(), flat)
     else:
-        folds = Folds(problem, columns, plan, total)
-        score = pooled_error(folds.stored() if reused else folds.map, flat)
+        score = grid_errors(problem, columns, plan, flat, total)
     return (score * unit[None] ** 2).reshape(grid + y.values.shape[1:])
 
 

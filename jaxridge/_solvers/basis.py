@@ -72,7 +72,7 @@ def plain_basis(
 
 
 def gram_basis(Z: Array, penalty: Penalty, eps: float) -> tuple[Basis, Array]:
-    """A `Decompose` through the smaller Gram matrix, for a diagonal Γ."""
+    """A `Decompose` through the smaller Gram matrix in float64, for a diagonal Γ."""
     diagonal, divides = penalty.divisor()
     svd, trusted = by_gram_matrix(Z if diagonal is None else Z / diagonal[None], eps)
     return plain_basis(*svd, diagonal), trusted & divides

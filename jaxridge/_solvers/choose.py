@@ -23,15 +23,15 @@ from jaxridge._linalg.lazy_rule import rule_of, with_rule
 from jaxridge._solvers.basis import Factored, gram_basis, svd_basis
 from jaxridge._solvers.design import Design, Regression
 from jaxridge._solvers.direct import NormalEquations
-from jaxridge._solvers.dual import DualDesign, dual_from_rows
+from jaxridge._solvers.dual import DualDesign, dual_from_rows, dual_from_sums
 from jaxridge._solvers.kernel import KernelDesign, from_kernel
 from jaxridge._solvers.primal import PrimalDesign, primal_from_rows, primal_from_sums
 
 # Below this many multiply-adds, an SVD costs no more than a Gram matrix and its eigenvectors.
 _LEAST_WORK_FOR_EIGH = 1500
 
-# Set while a loss of a single number is traced, which is then evaluated many times.
-searching = jax.make_user_context(False)
+# While `tune` traces a loss, which it will evaluate many times: whether λ is a single number.
+searching = jax.make_user_context(None)
 # The routes to take in place of the table's, for a test or a caller that knows better.
 forced = jax.make_user_context(None)
 
@@ -89,13 +89,16 @@ def _attempt(route: Route, problem: Problem, stream: Stream) -> Attempt[tuple[Fa
     number = jnp.asarray(route, problem.dtype)
     if route is Route.KERNEL:
         return True, lambda: (from_kernel(stream, problem.centres), number)
-    if route is Route.GRAM and not problem.dual:
-        trusted, finish = primal_from_sums(stream, penalty)
+    if route is Route.GRAM:
+        sums = (
+            partial(dual_from_sums, centres=problem.centres) if problem.dual else primal_from_sums
+        )
+        trusted, finish = sums(stream, penalty)
         return trusted, lambda: (finish(), number)
     side = dual_from_rows if problem.dual else primal_from_rows
     decompose = svd_basis if route is Route.SVD else gram_basis
     run = partial(side, decompose, problem.centres, epsilon(problem.X.values))
-    found, trusted = (run if route is Route.GRAM else partial(in_double, run))(stream, penalty)
+    found, trusted = in_double(run, stream, penalty)
     return trusted, lambda: (found, number)
 
 
@@ -151,7 +154,13 @@ def solve_once(
         (problem, y, stream, lam.reshape(()), count, products)
     )
     given, routes = (problem, y, lam, count), choose(problem, one_fit=True)
-    routes = (*(x for x in routes if x < Route.GRAM), routes[-1])
+    # A factor in float64 is of no use to a derivative in float32, which takes a basis. So does a
+    # search, since a basis needs no λ.
+    bases = [x for x in choose(problem) if x > Route.GRAM]
+    direct = [
+        x for x in routes if x is Route.CHOLESKY or (x < Route.GRAM and searching.value is None)
+    ]
+    last = routes[-1:] if Route.DOUBLE_CHOLESKY in direct else bases
 
     def by_basis(routes: Sequence[Route], *given: PyTree) -> Array:
         problem, y, lam, count = given
@@ -159,15 +168,14 @@ def solve_once(
         return regression.coefficients(a)[0]
 
     def attempt(route: Route) -> Attempt[Array]:
-        direct = NormalEquations.of(problem, stream, lam, count)
+        equations = NormalEquations.of(problem, stream, lam, count)
         if route is Route.CHOLESKY:
-            return direct.attempt(epsilon(lam), products)
-        if route is not Route.DOUBLE_CHOLESKY:
-            return True, partial(jax.checkpoint(partial(by_basis, [route])), *given)
-        trusted, coef = in_double(partial(NormalEquations.solved, eps=epsilon(lam)), direct)
-        # A factor in float64 is of no use to a derivative in float32, which takes a basis.
-        bases = [x for x in choose(problem) if x > Route.GRAM] or [Route.SVD]
-        smooth = jax.checkpoint(partial(by_basis, bases))
-        return trusted, lambda: with_rule(coef, rule_of(smooth), given)
+            return equations.attempt(epsilon(lam), products)
+        trusted, coef = in_double(partial(NormalEquations.solved, eps=epsilon(lam)), equations)
+        smooth = rule_of(jax.checkpoint(partial(by_basis, bases)))
+        return trusted, lambda: with_rule(coef, smooth, given)
 
-    return first_trusted([partial(attempt, route) for route in routes])
+    def finally_by_basis() -> Attempt[Array]:
+        return True, partial(jax.checkpoint(partial(by_basis, last)), *given)
+
+    return first_trusted([*(partial(attempt, route) for route in direct), finally_by_basis])

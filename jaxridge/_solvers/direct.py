@@ -13,7 +13,7 @@ from jaxridge._core.fallbacks import Attempt
 from jaxridge._data.penalty import Penalty
 from jaxridge._data.problem import Problem
 from jaxridge._data.rows import LazyRows, Rows, centred
-from jaxridge._data.stream import CrossProducts, Stream
+from jaxridge._data.stream import CrossProducts, Stream, row_products
 from jaxridge._linalg.arrays import (
     epsilon,
     sqrt_or_none,
@@ -103,7 +103,7 @@ class NormalEquations(NamedTuple):
         rows, y, weights = stream.x.whole(), stream.y.whole(), stream.weights
         n, scaled = len(y), rows if diagonal is None else rows / diagonal[None]
         if not problem.is_kernel:
-            kernel = outer(scaled)
+            kernel = graft(row_products(*lax.stop_gradient((stream.x, diagonal))), outer(scaled))
         else:
             kernel = centred(Rows(rows.T), weights, problem.centres)[0]
         # Centring makes K singular. Adding a constant mends that and leaves α as it is.

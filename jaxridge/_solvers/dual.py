@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._core.fallbacks import Attempt
 from jaxridge._core.pytrees import pytree
 from jaxridge._data.penalty import Penalty
 from jaxridge._data.rows import weighted_mean, with_constant, without_constant
-from jaxridge._data.stream import Stream
+from jaxridge._data.stream import Stream, row_products
 from jaxridge._linalg.arrays import sqrt_or_none, times_square, weigh
 from jaxridge._linalg.autodiff import graft
 from jaxridge._linalg.pencil import Pencil, diagonal_of, logdet_change
 from jaxridge._linalg.products import apply, gram, matmul
-from jaxridge._solvers.basis import Basis, Decompose, Factored
+from jaxridge._linalg.svd import eigen_of_gram
+from jaxridge._solvers.basis import Basis, Decompose, Factored, plain_basis
 from jaxridge._solvers.design import Design, Maps
 from jaxridge._solvers.loose import Columns
 
@@ -37,6 +39,37 @@ def dual_from_rows(
         right=basis.right * basis.alive[None], undetermined=jnp.zeros_like(basis.undetermined)
     )
     return (back_to_rows(basis, rows, weights, centres), None), trusted
+
+
+def reduced_kernel(K: Array, weights: Array | None, centres: bool) -> Array:
+    """That of the rows times √weight, `without_constant` if they are to be centred."""
+    for _ in range(2):
+        K = weigh(sqrt_or_none(weights), K)
+        K = (without_constant(K, weights) if centres else K).T
+    return (K + K.T) / 2
+
+
+def dual_coefficients(basis: Basis, weights: Array | None, centres: bool) -> Array:
+    """Wα for each direction of a basis whose `left` holds eigenvectors of a `reduced_kernel`."""
+    assert basis.left is not None
+    alpha = basis.left * basis.inverse_values[None] * basis.inverse_values[None]
+    return weigh(sqrt_or_none(weights), with_constant(alpha, weights) if centres else alpha)
+
+
+def dual_from_sums(stream: Stream, penalty: Penalty, centres: bool) -> Attempt[Factored]:
+    """From one pass over the columns. `right` is dead code unless coefficients need it."""
+    (diagonal, divides), weights = penalty.divisor(), stream.weights
+    K = reduced_kernel(row_products(stream.x, diagonal), weights, centres)
+    found = eigen_of_gram(K, stream.x.values.shape)
+
+    def finish() -> Factored:
+        rows = stream.x.whole()
+        basis = plain_basis(found.vectors, found.values, found.vectors, found.rounding, None)
+        right = matmul((dual_coefficients(basis, weights, centres) * basis.alive[None]).T, rows).T
+        right = right if diagonal is None else times_square(right, 1 / diagonal[:, None])
+        return back_to_rows(basis._replace(right=right), rows, weights, centres), None
+
+    return found.accurate & divides, finish
 
 
 def back_to_rows(basis: Basis, rows: Array, weights: Array | None, centres: bool) -> Basis:
@@ -96,6 +129,11 @@ class DualDesign(Design):
         data = graft(jnp.diag(basis.alive), matmul(weighted.T, left))
         penalty = graft(jnp.diag(basis.inverse_squares), matmul(weighted.T, alpha))
         return Maps(right, left, weighted, data, penalty)
+
+    def coefficients_from_rows(self, a: Array, y: Array) -> Array:
+        """`(L, p, q)` without `right`, which loses the digits that a Gram matrix does."""
+        x = self.pencil(self.maps(), a).solve(self.basis.alive[:, None] * self.project(y))
+        return jax.vmap(self._coefficients_of)(apply(weigh(self.weights, self.multipliers()), x))
 
     def noise_gram(self, maps: Maps, noise: Array | None) -> Array:
         if noise is None and self.weights is None:

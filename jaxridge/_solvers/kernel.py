@@ -4,30 +4,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxridge._core.pytrees import pytree
-from jaxridge._data.rows import with_constant, without_constant
 from jaxridge._data.stream import Stream
 from jaxridge._linalg import lapack
-from jaxridge._linalg.arrays import epsilon, sqrt_or_none, weigh
+from jaxridge._linalg.arrays import epsilon, weigh
 from jaxridge._linalg.autodiff import graft
 from jaxridge._solvers.basis import Factored, plain_basis
-from jaxridge._solvers.dual import DualDesign, back_to_rows
+from jaxridge._solvers.dual import DualDesign, back_to_rows, dual_coefficients, reduced_kernel
 
 
 def from_kernel(stream: Stream, centres: bool) -> Factored:
-    rows, weights, root = stream.x.whole(), stream.weights, sqrt_or_none(stream.weights)
-    K = rows
-    for _ in range(2):
-        K = weigh(root, K)
-        K = (without_constant(K, weights) if centres else K).T
-    squares, vectors = lapack.eigh((K + K.T) / 2)
+    rows, weights = stream.x.whole(), stream.weights
+    K = reduced_kernel(rows, weights, centres)
+    squares, vectors = lapack.eigh(K)
     squares, vectors, eps = squares[::-1], vectors[:, ::-1], epsilon(K)
     # What eigh, and the rounding of K before it was centred, can make of a null direction.
     largest = weigh(weights, jnp.diagonal(stream.x.values)).max()
     noise = jnp.maximum(4 * eps * (squares[0] + len(K) ** 0.5 * largest), -2 * squares[-1])
     values = jnp.sqrt(jnp.where(squares > noise, squares, 0))
     basis = plain_basis(vectors, values, vectors, jnp.asarray(100 * eps, K.dtype), None)
-    alpha = basis.right * basis.inverse_values[None]
-    right = weigh(root, with_constant(alpha, weights) if centres else alpha)
+    right = dual_coefficients(basis, weights, centres)
     return back_to_rows(basis._replace(right=right), rows, weights, centres), None
 
 

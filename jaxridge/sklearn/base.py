@@ -103,6 +103,7 @@ def _read_weights(given: ArrayLike, X: np.ndarray) -> np.ndarray:
 
 class OneFit(LinearEstimator):
     alpha: ArrayLike
+    solver: str
     tol: float
     max_iter: int | None
 
@@ -121,7 +122,8 @@ class OneFit(LinearEstimator):
             )
         solver = self._solver(data, (self.tol, self.max_iter))
         solution = solver.solve(alphas if len(alphas) > 1 else alphas[0], len(alphas) > 1)
-        self.solver_, self.n_iter_ = "cholesky", np.ones(data.targets.shape[1], int)
+        self.solver_ = "cholesky" if self.solver == "auto" else self.solver
+        self.n_iter_ = np.ones(data.targets.shape[1], int)
         if isinstance(solver, Iterative):
             self.solver_, self.n_iter_ = "lsqr", np.array(solver.steps)
         return self._keep(solution, data)

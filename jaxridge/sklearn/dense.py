@@ -27,11 +27,14 @@ from jaxridge._data.rows import LazyRows, Rows, median_of_few, to_rows
 from jaxridge._data.splits import FoldPlan, Split, read_folds
 from jaxridge._data.stream import Stream
 from jaxridge._estimates.fit import fit_source
-from jaxridge._estimates.fitted import Fit
-from jaxridge._risk.folds import Folds, pooled_error
+from jaxridge._estimates.fitted import Fit, make_fit
+from jaxridge._risk.folds import Folds, grid_errors, pooled_error
 from jaxridge._risk.held_out import predictions
 from jaxridge._risk.scores import NOTHING_LEFT, loo_score
-from jaxridge._solvers.choose import Route, factored, forced
+from jaxridge._risk.tridiagonal import suits_tridiagonal
+from jaxridge._solvers.choose import Route, choose, factored, forced, regress
+from jaxridge._solvers.design import Design
+from jaxridge._solvers.dual import DualDesign
 from jaxridge._solvers.factor import keeping_rows
 from jaxridge._tuning.tune import tune
 
@@ -218,16 +221,28 @@ def _narrowed(problem: Problem) -> Problem:
     return replace(problem, X=Rows(triangle.T))
 
 
+def _refit(design: Design, y: Rows, lam: Array, per_target: bool) -> Fit:
+    """A wide design's `right` costs twice its Gram matrix. A well-conditioned one needs none."""
+    if type(design) is not DualDesign or choose(design.problem)[0] is not Route.GRAM or compiles(1):
+        return fit_source(design, y, lam, per_target)
+    flat, grid = flat_grid(lam, per_target)
+    (scaled, a), regression = design.at(flat), regress(design, y)
+    coef = scaled.coefficients_from_rows(a, regression.y)
+    return make_fit(coef, design.centre, regression.centre_y, design.intercept, grid, y.shape[1:])
+
+
 def _score_and_refit(
-    problem: Problem, y: Rows, plan: FoldPlan | None, reused: bool
+    problem: Problem, y: Rows, plan: FoldPlan | None, lams: Array | None
 ) -> tuple[Callable[[Array], Array], Callable[..., Fit]]:
     """Flat λ -> `(L, q)`, and `(lam, per_target=)` -> the fit. They share what they can."""
     if plan is None or plan.leaves_one_out:
         design = keeping_rows(factored(problem), problem)
-        return partial(loo_score, design, y), partial(fit_source, design, y)
+        return partial(loo_score, design, y), partial(_refit, design, y)
     (n, p), total = problem.shape, problem.total_weight()
+    if lams is not None and suits_tridiagonal(problem, y, plan, lams):
+        return partial(grid_errors, problem, y, plan, total=total), partial(fit_source, problem, y)
     folds = Folds(_narrowed(problem) if p > 2 * n else problem, y, plan, total)
-    score = partial(pooled_error, folds.stored() if reused else folds.map)
+    score = partial(pooled_error, folds.stored() if lams is None else folds.map)
     if folds.groups is None:
         return score, partial(fit_source, problem, y)
     moments = replace(pool(folds.groups), noise_var=jnp.zeros(y.shape[1:], problem.dtype))
@@ -243,7 +258,7 @@ def _select(
     problem: Problem, y: Array, lams: Array | None, plan: FoldPlan | None, per_target: bool
 ) -> tuple[Array, Array, Fit]:
     """The lowest error, its λ or the place of that in `lams`, and the fit."""
-    score, refit = _score_and_refit(problem, Rows(y), plan, lams is None)
+    score, refit = _score_and_refit(problem, Rows(y), plan, lams)
 
     def errors(lam: Array, by_target: bool) -> Array:
         flat, grid = flat_grid(lam, by_target)

@@ -1,5 +1,6 @@
 """Choose alpha by cross-validation, with any of scikit-learn's splitters and scorers."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from typing import Self
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone, is_classifier
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 from sklearn.utils import get_tags
@@ -172,10 +173,9 @@ class Selecting(LinearEstimator):
     ) -> list[float]:
         """One factorisation serves every alpha. The scorer sees a fitted estimator for each."""
         train, test = split
-        X, model = data.X[:, train] if get_tags(self).input_tags.pairwise else data.X, clone(self)
-        vars(model).update(
-            {name: vars(self)[name] for name in ("classes_", "_binarizer") if name in vars(self)}
-        )
+        X = data.X[:, train] if get_tags(self).input_tags.pairwise else data.X
+        model = copy.copy(self)
+        vars(model).pop("feature_names_in_", None)  # the scorer gets arrays
         weights = None if data.weights is None else data.weights[train]
         part = Data(X[train], data.y[train], data.targets[train], weights)
         rows = {

@@ -17,7 +17,7 @@ def lowered(fn, platform, *shapes):
 
 def solver_calls(text):
     """The name of each custom call, and the last two axes of its first operand."""
-    found = re.findall(r"custom_call @(\w+)\(.*: \(tensor<(?:\d+x)*?(\d+)x(\d+)xf32>", text)
+    found = re.findall(r"custom_call @(\w+)\(.*: \(tensor<(?:\d+x)*?(\d+)x(\d+)xf(?:32|64)>", text)
     return [(name, int(rows), int(columns)) for name, rows, columns in found]
 
 

@@ -152,7 +152,7 @@ def test_what_does_not_converge_is_refused():
 
 def sample_and_moments_about(model, origin_x, origin_y):
     """In float64 and less the origins: the rows that a sweep reads, and the moments."""
-    X, mean = jax.jit(lambda model: model._sample_tables(KEY, 9))(model)
+    X, mean = jax.jit(lambda model: model._training_sample(KEY, 9)[:2])(model)
     moments = model.moments()
 
     def moved(centre, origin):

@@ -122,7 +122,7 @@ def test_the_selected_draw_of_section_3_4():
         lambda: models.Multiplicative(
             jnp.abs, models.Powers(2), 0.2, factor_mean=2, density=models.Density(jnp.exp, -1, 1)
         ),
-        lambda: models.Table(*population_rows(2), 0.1),
+        lambda: models.Table(*population_rows(2), 0.1, replace=True),
     ],
     ids=["linear", "normal", "multiplicative", "table"],
 )

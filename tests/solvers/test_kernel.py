@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
@@ -104,3 +105,32 @@ def test_refusals_and_absent_rows():
         ridge.loo(ridge.Kernel(K[1:, 1:]), Y1[1:], 0.01),
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("intercept", ["fit", "drop"])
+def test_folds_of_hundreds_of_rows_match_refits(intercept, dtype):
+    rng, lams = np.random.default_rng(2), np.array([1e-3, 1])
+    X, y, weights = (
+        rng.normal(size=(259, 1100)) + 0.2,
+        rng.normal(size=259),
+        rng.integers(3, size=259),
+    )
+    options = dict(intercept=intercept, weights=weights) if intercept == "drop" else {}
+    narrow = np.linalg.qr(X.T, mode="r").T
+    expected = [
+        oracle.held_out(narrow, y, lam, oracle.blocks(259, 3), **options)[0] for lam in lams
+    ]
+    for rows in (X, ridge.Kernel(X @ X.T)):
+        found = ridge.kfold(rows, y, lams, folds=3, **options)
+        np.testing.assert_allclose(found, expected, rtol=2e-5 if dtype is np.float32 else 1e-9)
+
+
+def test_such_folds_have_derivatives_and_reach_lam_zero(x64):
+    rng = np.random.default_rng(2)
+    X, y = rng.normal(size=(256, 5)), rng.normal(size=256)
+
+    def score(rows, lam):
+        return ridge.kfold(rows, y, lam, folds=2)
+
+    for fn, lam in ((score, 0.0), (jax.grad(score, 1), 0.5)):
+        np.testing.assert_allclose(fn(ridge.Kernel(X @ X.T), lam), fn(X, lam), rtol=1e-8)

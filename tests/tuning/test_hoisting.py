@@ -15,6 +15,7 @@ from pytest import approx
 
 import jaxridge as ridge
 from jaxridge._core.program import trace_program as trace
+from jaxridge._solvers.choose import searching
 from jaxridge._tuning.hoisting import split, steps_within
 
 N, P = 211, 12
@@ -110,7 +111,8 @@ def test_a_score_is_factored_once(wrap):
     "folds", [5, [(np.arange(150), np.arange(150, N))] * 2], ids=["5", "pairs"]
 )
 def test_kfold_repeats_only_the_cholesky_factor_that_holds_lam(folds):
-    steps = halves(lambda lam: ridge.kfold(X, y, lam, folds=folds))[1]
+    with searching(False):  # as `tune` traces a loss of several numbers
+        steps = halves(lambda lam: ridge.kfold(X, y, lam, folds=folds))[1]
     assert factorisations(steps) <= {"cholesky"} and not gram_products(steps)
 
 

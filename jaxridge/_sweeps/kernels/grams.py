@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxridge._core.branching import tied_to
+from jaxridge._core.host import on_cpu
 from jaxridge._core.types import PyTree
 from jaxridge._data.diagonal import DiagonalRoot
 from jaxridge._data.penalty import Penalty
@@ -24,7 +25,7 @@ from jaxridge._data.rows import LazyRows, Rows, gap
 from jaxridge._data.stream import Stream
 from jaxridge._linalg import lapack
 from jaxridge._linalg.arrays import epsilon, weigh
-from jaxridge._linalg.chunks import each
+from jaxridge._linalg.chunks import each, even_size
 from jaxridge._linalg.products import matmul, outer
 from jaxridge._linalg.svd import smallest_safe_square
 from jaxridge._sweeps.kernels.plan import Plan
@@ -35,7 +36,8 @@ from jaxridge._sweeps.kernels.triangle import Draw, Factors, Triangle, over_coun
 # The largest condition of K that leaves enough digits, by the size of the data's type. The sums
 # are taken in float64 for both.
 _CONDITION = {4: 1e10, 8: 1e8}
-_LEAST_WIDTH = 32
+# Columns are summed in blocks, which on a CPU stay in cache.
+_LEAST_WIDTH, _WIDEST_ON_A_CPU = 32, 512
 
 
 class _Sums(NamedTuple):
@@ -85,8 +87,7 @@ class Wide(NamedTuple):
             tested = jnp.concatenate([outer(scaled), matmul(scaled, cut(self.test.y, 0))], 1)
         else:
             tested = matmul(X, cut(self.test.x, 1).T)
-        # One product costs less than a reduction over the rows would.
-        reached = matmul(jnp.ones(len(X), X.dtype), jnp.abs(X)) > 0
+        reached = matmul(np.random.default_rng(0).normal(size=len(X)).astype(X.dtype), X) != 0
         return _Sums(
             outer(X), matmul(cut(self.points, 1), X.T), tested, reached.sum(dtype=np.int32)
         )
@@ -165,6 +166,11 @@ def by_grams(
     wide, intercept, sizes = Wide.of(draw), draw.problem.intercept, np.array(plan.sizes, np.int32)
     P = plan.columns
     width = min(P, max(_LEAST_WIDTH, -(-P // len(sizes))))
+    width = (
+        even_size(width, _WIDEST_ON_A_CPU)
+        if on_cpu() and isinstance(wide.test, DiagonalRoot)
+        else width
+    )
 
     def combinations(rows: int, count: Array | None) -> Triangle:
         """The triangle of the identity, which says how to combine rows."""
@@ -202,8 +208,6 @@ def by_grams(
 
     if plan.direct:
         found, doubtful = lax.map(partial(at_size, None), sizes)
-    elif len(sizes) == 1:
-        found, doubtful = each(lambda p: at_size(wide.sums(0, P, P), p), jnp.asarray(sizes))
     else:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: wide.sums(0, width, width)))
         spans = np.stack([np.r_[np.int32(0), sizes[:-1]], sizes], 1)
