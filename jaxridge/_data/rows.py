@@ -141,7 +141,9 @@ def _rows_about(
 
 def weighted_mean(rows: Array, weights: Array | None) -> Array:
     if weights is None:
-        return rows.mean(0)
+        # XLA reduces the short side of a wide array several times slower than it multiplies.
+        wide = rows.ndim == 2 and len(rows) < rows.shape[1]
+        return matmul(jnp.ones(len(rows), rows.dtype), rows) / len(rows) if wide else rows.mean(0)
     total = weights.sum()
     return weigh(weights, rows).sum(0) / jnp.where(total == 0, 1, total)
 
@@ -162,16 +164,21 @@ class LazyRows(NamedTuple):
 def centring(table: Rows, weights: Array | None, enabled: bool = True) -> tuple[LazyRows, Array]:
     """The rows less their weighted mean, and that mean as a centre.
 
-    One row is subtracted first. That is exact for values that share a large offset, and turns a
+    A value of each column is subtracted first. That is exact for a large offset, and turns a
     constant column into zeros rather than into rounding that would be fitted as signal.
     """
     values, origin = table.values, table.origin
     if not enabled:
         shift = None if origin is None else centre_at(-origin.sum(0))
         return LazyRows(values, shift), jnp.zeros((2, *values.shape[1:]), values.dtype)
-    anchor = lax.stop_gradient(values[0 if weights is None else jnp.argmax(weights)])
-    if values.dtype == FLOAT32 and len(values) > _ROWS_FOR_ONE_PASS:
-        anchor += lax.stop_gradient(weighted_mean(values - anchor[None], weights))
+    if weights is None:
+        # The median of three rows, which no single outlier moves.
+        a, b, c = (lax.stop_gradient(values[i]) for i in (0, len(values) // 2, -1))
+        anchor = jnp.clip(a, jnp.minimum(b, c), jnp.maximum(b, c))
+    else:
+        anchor = lax.stop_gradient(values[jnp.argmax(weights)])
+        if values.dtype == FLOAT32 and len(values) > _ROWS_FOR_ONE_PASS:
+            anchor += lax.stop_gradient(weighted_mean(values - anchor[None], weights))
     offset = weighted_mean(values - anchor[None], weights)
     shift = jnp.stack([anchor, offset])
     return LazyRows(values, shift), shift if origin is None else origin.at[1].add(anchor + offset)

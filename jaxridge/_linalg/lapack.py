@@ -10,12 +10,13 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
 from jaxridge._core.types import PyTree
-from jaxridge._linalg.arrays import pad_to
+from jaxridge._linalg.arrays import epsilon, pad_to
 from jaxridge._linalg.products import matmul
 
 # A long QR is cut into blocks for the reason that `matmul` cuts long sums. A GPU factors a batch
 # of blocks at once up to this many rows, and one by one beyond.
 _QR_BLOCK_ROWS = 128
+_LEAST_STEPS_TO_UNDERFLOW = 16
 
 
 def _solver(
@@ -35,6 +36,28 @@ def _solver(
 def _finite(A: Array) -> Array:
     """Iterative solvers may spin on NaN; the caller poisons the result by another path."""
     return jnp.where(jnp.isfinite(A), A, 0)
+
+
+def _qr_solver(call: Callable[[Array], PyTree]) -> Callable[..., PyTree]:
+    """`call` gives the triangle last.
+
+    Among exactly repeated rows, what is left of each column shrinks by a rounding at every step
+    until it is subnormal. XLA's threads read that as zero, and LAPACK then divides by it. So such
+    a call is made again, with the entries moved apart in their last bit.
+    """
+
+    def on_a_cpu(A: Array) -> PyTree:
+        found = call(A)
+        if A.dtype == jnp.float32 or min(A.shape) < _LEAST_STEPS_TO_UNDERFLOW:
+            return found
+
+        def again() -> PyTree:
+            places = jnp.arange(A.size, dtype=A.dtype).reshape(A.shape)
+            return call(A + 2 * epsilon(A) * (places * 0.618 % 1 * places % 1) * A)
+
+        return lax.cond(jnp.isnan(jax.tree.leaves(found)[-1][-1, -1]), again, lambda: found)
+
+    return _solver(call, on_a_cpu)
 
 
 def _divide_upper(U: Array, B: Array) -> Array:
@@ -60,8 +83,8 @@ svd = _solver(_svd)
 # Accurate in the small values too, if large columns come first. So is a GPU's default, Jacobi's
 # method; the QR iteration would not be batched there, and a TPU lacks it.
 graded_svd = _solver(_svd, partial(_svd, algorithm=lax.linalg.SvdAlgorithm.QR))
-_qr = _solver(lambda A: tuple(jnp.linalg.qr(A)))
-_qr_triangle = _solver(lambda A: jnp.triu(jnp.linalg.qr(A, mode="raw")[0].T[: min(A.shape)]))
+_qr = _qr_solver(lambda A: tuple(jnp.linalg.qr(A)))
+_qr_triangle = _qr_solver(lambda A: jnp.triu(jnp.linalg.qr(A, mode="raw")[0].T[: min(A.shape)]))
 qr_reflectors = _solver(lambda A: tuple(jnp.linalg.qr(A, mode="raw")))
 tridiagonal = _solver(lambda A: tuple(lax.linalg.tridiagonal(_finite(A).T)))
 _reflected = [_solver(partial(lax.linalg.ormqr, transpose=flag)) for flag in (False, True)]
@@ -77,7 +100,7 @@ def _row_blocks(A: Array, batched: bool) -> Array | None:
     if batched and 2 * p <= _QR_BLOCK_ROWS:
         count = -(-n // _QR_BLOCK_ROWS)
     else:
-        count = n // max(_QR_BLOCK_ROWS, 3 * p)
+        count = n // (max(_QR_BLOCK_ROWS, 3 * p) * (1 if batched or A.dtype == jnp.float32 else 4))
     if count < 2:
         return None
     size = -(-n // count)

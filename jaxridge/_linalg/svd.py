@@ -95,10 +95,12 @@ def eigen_of_gram(product: Array, shape: Shape) -> Eigen:
 def by_gram_matrix(Z: Array, eps: float) -> tuple[Svd, Array]:
     """For a Z whose type has digits to spare. Also whether they were enough."""
     wide, norms = Z.shape[1] > len(Z), jnp.sqrt((Z**2).sum(0))
-    vectors = eigen_of_gram(outer(Z) if wide else gram(Z), Z.shape).vectors
+    product = outer(Z) if wide else gram(Z)
+    vectors = eigen_of_gram(product, Z.shape).vectors
     # The Gram matrix cannot tell a null direction from a faint one, but the rows can.
     other = matmul(vectors.T, Z).T if wide else matmul(Z, vectors)
-    values = jnp.sqrt((other**2).sum(0))
+    possible = jnp.arange(len(product)) < (jnp.diagonal(product) > 0).sum()
+    values = jnp.where(possible, jnp.sqrt((other**2).sum(0)), 0)
     other = jnp.where(values[None] > 0, other / values[None], 0)
     heights = _heights(values, other if wide else vectors, norms, len(Z))
     alive = _stands_out(heights / eps, _allowance(Z.shape, eps))

@@ -50,3 +50,10 @@ def test_a_gpu_takes_its_batched_svd():
 @pytest.mark.parametrize("shape", [(300, 30), (30, 40)])
 def test_fits_lower_for_a_tpu(shape):
     assert "lapack" not in lowered(fits, "tpu", shape, shape[:1])
+
+
+def test_repeated_rows_do_not_underflow(x64):
+    for share in 1 / np.arange(201, 212):
+        A = np.eye(200)[np.repeat([1, 2], [200, 800])] - share
+        Q, R = lapack.qr(A)
+        np.testing.assert_allclose(Q @ R, A, atol=1e-12)
