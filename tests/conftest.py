@@ -6,6 +6,7 @@ import pytest
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is limited too)
 from threadpoolctl import threadpool_limits
 
+from jaxridge._data import splits as _splits
 from jaxridge._sweeps import request as _request
 from jaxridge._sweeps.kernels import plan as _plan
 from jaxridge._sweeps.running import devices as _devices
@@ -58,3 +59,10 @@ def routes(monkeypatch):
     monkeypatch.setattr(_request, "make_plan", _plan.make_plan.__wrapped__)
     monkeypatch.setattr(_plan, "plan_columns", _plan.plan_columns.__wrapped__)
     return spy
+
+
+@pytest.fixture
+def merged_folds(monkeypatch):
+    """Folds merge moments, as they do for tables too large for a test."""
+    monkeypatch.setattr(_splits, "_LEAST_WORK", (0, 0))
+    monkeypatch.setattr(_splits, "_plan_of_count", _splits._plan)

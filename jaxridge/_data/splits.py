@@ -24,7 +24,8 @@ _FEW_FOLDS = 64
 _ROWS_PER_COLUMN = 16
 # How many times its rows a table may hold, with its padding.
 _MOST_PADDING = 8
-_LEAST_WORK = 2e7
+# Multiply-adds from which merging moments earns its compilation: for a grid, and at a single λ.
+_LEAST_WORK = 1e9, 2e7
 
 
 @pytree
@@ -89,28 +90,29 @@ def read_folds(folds: FoldsLike, n: int, p: int, one_lam: bool = False) -> FoldP
 def _plan(folds: FoldsLike, n: int, p: int, one_lam: bool) -> FoldPlan:
     read = _read_splits(folds, n)
     if not isinstance(read, _Partition):
-        return _plan_of_splits(read, n, p)
+        return _plan_of_splits(read, n, p, one_lam)
     count, most = len(read.sizes), max(_FEW_FOLDS, one_lam * _ROWS_PER_COLUMN * p)
     even = count * read.sizes.max() <= _MOST_PADDING * n
-    if count <= most and _worth_grouping(n, p, count) and even and read.sizes.sum() == n:
+    if count <= most and _worth_grouping(n, p, count, one_lam) and even and read.sizes.sum() == n:
         test = _padded(read.tests())
         uses: Any = 1 - np.eye(count, dtype=np.int32)
         plan = FoldPlan(test, uses, test, groups_are_tests=True)
     elif n <= _ROWS_PER_COLUMN * p or (count <= _FEW_FOLDS and even):
-        plan = _plan_of_splits([(_others(test, n), test) for test in read.tests()], n, p)
+        plan = _plan_of_splits([(_others(test, n), test) for test in read.tests()], n, p, one_lam)
     else:
         plan = _plan_of_blocks(read, n, p)
     return replace(plan, leaves_one_out=count == n > _FEW_FOLDS)
 
 
-def _worth_grouping(n: int, p: int, splits: int) -> bool:
-    """Merging moments takes longer to compile than a small table takes to fit many times."""
-    return n >= p * splits and (splits > _FEW_FOLDS or splits * n * p * (p + 16) > _LEAST_WORK)
+def _worth_grouping(n: int, p: int, splits: int, one_lam: bool) -> bool:
+    return n >= p * splits and (
+        splits > _FEW_FOLDS or splits * n * p * (p + 16) > _LEAST_WORK[one_lam]
+    )
 
 
-def _plan_of_splits(splits: list[Split], n: int, p: int) -> FoldPlan:
+def _plan_of_splits(splits: list[Split], n: int, p: int, one_lam: bool) -> FoldPlan:
     test = _padded([test for _, test in splits])
-    if _worth_grouping(n, p, len(splits)):
+    if _worth_grouping(n, p, len(splits), one_lam):
         group_of_row = np.zeros(n, np.int64)
         for train, _ in splits:
             use = np.bincount(train, minlength=n)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxridge._core.branching import varying_alike
 from jaxridge._core.checks import FLOAT32, poison
-from jaxridge._core.fallbacks import Attempt, first_trusted
+from jaxridge._core.fallbacks import DEEPEST, Attempt, compiles, first_trusted
 from jaxridge._core.types import PyTree
 from jaxridge._data.problem import Problem
 from jaxridge._data.rows import LazyRows, Rows
@@ -146,7 +146,7 @@ def solve_once(
     products: CrossProducts | None = None,
 ) -> Array:
     """`(p, q)` for the penalty `count`·λ, given the `stream` and any known `products` of it."""
-    if problem.dual and not problem.is_kernel:
+    if problem.dual and not problem.is_kernel and compiles(DEEPEST):
         # All branches then read one array, and a gradient gets one array back from them.
         rows = stream.x.whole()
         problem, stream = replace(problem, X=Rows(rows)), stream._replace(x=LazyRows(rows))

@@ -1,5 +1,6 @@
 """Fit and select on dense rows or on a kernel matrix, NumPy in and out."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -79,7 +80,8 @@ class Solver(Protocol):
 def _in_own_unit(rows: np.ndarray) -> tuple[np.ndarray, float]:
     steps = (slice(None, None, -(-size // _SAMPLED_PER_AXIS)) for size in rows.shape)
     sizes = np.abs(rows[tuple(steps)])
-    exponent = int(np.frexp(np.median(sizes[sizes > 0]))[1]) if (sizes > 0).any() else 0
+    sizes = np.sort(sizes[sizes > 0])
+    exponent = math.frexp(sizes[len(sizes) // 2])[1] if len(sizes) else 0
     if abs(exponent) <= _ORDINARY_EXPONENT:
         return rows, 1.0
     return np.ldexp(rows, -exponent), 2.0**exponent

@@ -77,7 +77,7 @@ class Selecting(LinearEstimator):
             return routed.splitter.split, routed.scorer.score
         if others := sorted(metadata.keys() - {"groups"}):
             raise ValueError(f"passing {others} to fit needs enable_metadata_routing=True")
-        return metadata, weighted if _takes_weights(self._scorer()) else {}
+        return metadata, weighted if weighted and _takes_weights(self._scorer()) else {}
 
     def fit(
         self,

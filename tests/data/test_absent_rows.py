@@ -11,6 +11,8 @@ from sklearn import linear_model
 import jaxridge as ridge
 from jaxridge.sklearn import Ridge, RidgeCV
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 PLACEHOLDERS = [0, -1, 99, -9999, 1e9, -1e30, 3e38, np.inf, np.nan]
 SHAPES = {"tall": (24, 3), "wide": (24, 40)}
 LAM = 0.1

@@ -10,6 +10,8 @@ from problems import population_rows, problem, reml_constants
 
 import jaxridge as ridge
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 pytestmark = pytest.mark.usefixtures("x64")
 
 

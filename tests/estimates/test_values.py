@@ -8,6 +8,8 @@ from problems import population_rows, problem, reml_constants
 
 import jaxridge as ridge
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 LAMS = np.array([0.01, 0.3, 20.0])
 
 

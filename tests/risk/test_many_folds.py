@@ -12,6 +12,8 @@ from sklearn.model_selection import LeaveOneGroupOut
 import jaxridge as ridge
 from jaxridge.sklearn import RidgeCV
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 N, LAMS = 330, np.array([0.01, 1.0])
 RNG = np.random.default_rng(0)
 LABELS = {

@@ -5,6 +5,8 @@ import pytest
 
 import jaxridge as ridge
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 N, P, LAMS = 2903, 190, np.array([0.02, 3.0])
 
 

@@ -18,6 +18,8 @@ from jaxridge._core.program import trace_program as trace
 from jaxridge._solvers.choose import searching
 from jaxridge._tuning.hoisting import split, steps_within
 
+pytestmark = pytest.mark.usefixtures("merged_folds")
+
 N, P = 211, 12
 rng = np.random.default_rng(0)
 X = rng.normal(size=(N, P)).astype("f")
