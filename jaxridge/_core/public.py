@@ -37,7 +37,13 @@ def publish(package: str) -> None:
         if inspect.isfunction(thing):
             thing.__doc__ = _with_arguments(thing)
         if callable(thing):
-            thing.__module__ = package
+            # Its methods too, or doctest would take them for another module's and skip them.
+            members = (getattr(x, "__func__", x) for x in vars(thing).values())
+            for owned in (
+                thing,
+                *(x for x in members if callable(x) and ">>>" in (x.__doc__ or "")),
+            ):
+                owned.__module__ = package
 
 
 def _with_arguments(function: Callable) -> str:

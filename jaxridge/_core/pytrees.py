@@ -70,7 +70,7 @@ def pytree(cls: type[T]) -> type[T]:
     An `__init__` of its own, which checks its arguments, is not run when JAX rebuilds it.
     """
     own_init = "__init__" in vars(cls)
-    printer: Any = _or_summary(cls.__repr__) if "__repr__" in vars(cls) else summary
+    printer: Any = summary if cls.__repr__ is object.__repr__ else _or_summary(cls.__repr__)
     cls.__repr__ = printer  # type: ignore[method-assign]
     made: Any = dataclasses.dataclass(frozen=True, repr=False, eq=False, init=not own_init)(cls)
     leaves, static, labels = (

@@ -31,6 +31,7 @@ class Kernel:
 
     >>> K = jnp.exp(-((X[:, None] - X[None]) ** 2).sum(2) / 20)
     >>> ridge.fit(ridge.Kernel(K), y, 1e-3).predict(K[:2])
+    Array([0.185, 0.700], dtype=float32)
     """
 
     K: Array

@@ -48,7 +48,7 @@ class EstimatorDistribution:
         """Z_λ R_λ, `lam.shape + (p, p)`; singular when p ≥ n.
 
         >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=0.01).row_cov[0]
-        (5, 5)
+        Array([ 0.093,  0.001, -0.002,  0.022,  0.009], dtype=float32)
         """
         return _row_cov(self)
 
@@ -57,7 +57,7 @@ class EstimatorDistribution:
         """Each coefficient's standard deviation, shaped like `mean`.
 
         >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=0.01).std[0, :3]
-        ?
+        Array([0.031, 0.031, 0.031], dtype=float32)
         """
         return _std(self)
 
@@ -65,7 +65,7 @@ class EstimatorDistribution:
         """`mean` less true coefficients: B_λ in Theorem 2.3, B in Corollary 2.6.
 
         >>> ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01).bias(jnp.ones(5))
-        (5,)
+        Array([-0.356, -0.086, -0.025, -0.206, -0.076], dtype=float32)
         """
         return self.mean - self._read_coef(coef)
 
@@ -93,7 +93,7 @@ class EstimatorDistribution:
 
         >>> law = ridge.estimator_distribution(X, mean, 0.1, noise_cov=0.01)
         >>> law.sample(jax.random.key(0), (100,)).mean(0)
-        (100, 5)
+        Array([0.637, 0.913, 0.975, 0.793, 0.923], dtype=float32)
         """
         return _sample(self, key, as_shape(shape))
 
@@ -120,7 +120,7 @@ def estimator_distribution(
         noise_cov: The covariance of one row's noise: `(q, q)`, a diagonal `(q,)` or a scalar.
 
     >>> ridge.estimator_distribution(X, Y, 0.1, noise_cov=jnp.eye(3)).row_cov[0]
-    (5, 5)
+    Array([ 0.093,  0.001, -0.002,  0.022,  0.009], dtype=float32)
     """
     source, targets = read_regression(X, "mean", mean, intercept, weights, tikhonov)
     require_columns(source, "estimator_distribution")

@@ -29,7 +29,7 @@ def fit(
     `lam = 0` gives the minimum-norm fit.
 
     >>> ridge.fit(X, y, 0.1).coef
-    (5,)
+    Array([0.715, 0.937, 0.973, 0.771, 0.927], dtype=float32)
     """
     source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     values = targets.values

@@ -63,6 +63,7 @@ class Fit:
             X: `(..., p)`, so also a single row. For a `Kernel`, that with the training rows.
 
         >>> ridge.fit(X, y, 0.1).predict(X[:3])
+        Array([ 0.154,  0.666, -4.013], dtype=float32)
         """
         rows, shape = self.read_rows(X)
         return self.shaped(_predict(fit=self, X=rows, y=None), shape)
@@ -85,7 +86,7 @@ class Fit:
         """`y` less the predictions. Given E[y | x] for `y`, their conditional mean (2.5).
 
         >>> ridge.fit(X, y, 0.1).residuals(X, y)[:3]
-        (20,)
+        Array([ 0.099,  0.077, -0.375], dtype=float32)
         """
         (rows, shape), y, targets = self.read_rows(X), as_array("y", y), self.layout()[2]
         reason = f"X has shape {(*shape, rows.shape[1])} and coef has shape {self.coef.shape}"
@@ -97,7 +98,7 @@ class Fit:
         """The expected squared error at each row (3.2): `lam.shape + mean.shape`.
 
         >>> ridge.fit(X, y, 0.1).conditional_error(X, mean, noise_var=0.01)[:3]
-        (20,)
+        Array([0.012, 0.011, 0.139], dtype=float32)
         """
         shape, targets = as_array("mean", mean).shape, self.layout()[2]
         noise = cast("noise_var", noise_var, self.coef.dtype)

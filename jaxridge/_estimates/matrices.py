@@ -51,7 +51,7 @@ def resolvent(
     """R_λ = (XᵀX + nλI)⁻¹ of the centred design (2.18): `lam.shape + (p, p)`.
 
     >>> ridge.resolvent(X, 0.1)[0]
-    (2, 5, 5)
+    Array([ 0.131,  0.001, -0.005,  0.038,  0.013], dtype=float32)
     """
     return _resolvent(**_read(X, lam, intercept, weights, tikhonov, "resolvent"))
 
@@ -67,7 +67,7 @@ def shrinkage(
     """Z_λ = R_λ XᵀX (2.19): `lam.shape + (p, p)`. At `lam = 0` it projects on the row space.
 
     >>> ridge.shrinkage(X, 0.1)[0]
-    (5, 5)
+    Array([ 0.739, -0.002,  0.009, -0.076, -0.026], dtype=float32)
     """
     return _shrinkage(**_read(X, lam, intercept, weights, tikhonov, "shrinkage"))
 
@@ -83,7 +83,7 @@ def dof(
     """The degrees of freedom, tr Z_λ, not counting the intercept: `lam.shape`.
 
     >>> ridge.dof(X, 0.0)
-    Array(5., dtype=float32)
+    Array(5.000, dtype=float32)
     """
     return _dof(**_read(X, lam, intercept, weights, tikhonov))
 

@@ -71,7 +71,7 @@ class Moments(MomentArrays):
         weights that are all zero give empty moments, so a stream may hold a batch of mere padding.
 
         >>> ridge.Moments.from_samples(X, y).cov_x[0]
-        (5, 5)
+        Array([ 0.370, -0.022, -0.050, -0.232, -0.217], dtype=float32)
         """
         X, y = as_array("X", X), as_array("y", y)
         require_axes("X", X.shape, "n, p")
@@ -105,7 +105,7 @@ class Moments(MomentArrays):
         >>> ridge.Moments.from_covariance(
         ...     mean_x=[0, 0], cov_x=[[2, 0], [0, 1]], mean_y=0, cov_xy=[2, 0], var_y=2
         ... ).fit(0.0).coef.round(3)
-        Array([1., 0.], dtype=float32)
+        Array([1.000, 0.000], dtype=float32)
         """
         given = dict(mean_x=mean_x, cov_x=cov_x, mean_y=mean_y, cov_xy=cov_xy, var_y=var_y)
         arrays = {name: as_array(name, value) for name, value in given.items()}
@@ -172,7 +172,7 @@ class Moments(MomentArrays):
         """`(p,)`.
 
         >>> ridge.Moments.from_samples(X, Y).mean_x
-        (5,)
+        Array([-0.139,  0.237,  0.298, -0.074,  0.083], dtype=float32)
         """
         return self.centre_x.sum(-2)
 
@@ -181,7 +181,7 @@ class Moments(MomentArrays):
         """`()` or `(q,)`.
 
         >>> ridge.Moments.from_samples(X, Y).mean_y
-        (3,)
+        Array([-0.157,  0.253,  0.280], dtype=float32)
         """
         return self.centre_y.sum(-2).reshape(self.noise_var.shape)
 
@@ -190,7 +190,7 @@ class Moments(MomentArrays):
         """`(p, p)`, divided by the count.
 
         >>> ridge.Moments.from_samples(X, Y).cov_x[0]
-        (5, 5)
+        Array([ 0.370, -0.022, -0.050, -0.232, -0.217], dtype=float32)
         """
         return _covariance(self.root, "xx")
 
@@ -199,7 +199,7 @@ class Moments(MomentArrays):
         """`(p,)` or `(p, q)`.
 
         >>> ridge.Moments.from_samples(X, Y).cov_xy[0, :3]
-        ?
+        Array([ 0.392, -0.025, -0.032], dtype=float32)
         """
         return _covariance(self.root, "xy").reshape(*self.count.shape, self.p, *self.targets)
 
@@ -208,7 +208,7 @@ class Moments(MomentArrays):
         """`()` or `(q,)`, without `noise_var`.
 
         >>> ridge.Moments.from_samples(X, Y).var_y
-        (3,)
+        Array([0.426, 0.881, 1.064], dtype=float32)
         """
         return _covariance(self.root, "yy").reshape(self.noise_var.shape)
 
@@ -234,7 +234,7 @@ class Moments(MomentArrays):
         """The moments of the first p columns of x.
 
         >>> ridge.Moments.from_samples(X, y).leading(2).cov_x[0]
-        (2, 2)
+        Array([ 0.370, -0.022], dtype=float32)
         """
         if require_count("p", p) > self.p:
             raise ValueError(f"p is {p}, but the moments have only {self.p} columns")
@@ -274,7 +274,8 @@ class Moments(MomentArrays):
         """The population's ridge matrix B_λ (2.2); for moments of data, the fit to that data.
 
         >>> ridge.Moments.from_samples(X, y).fit(jnp.array([0.1, 1.0])).coef
-        (2, 5)
+        Array([[0.715, 0.937, 0.973, 0.771, 0.927],
+               [0.110, 0.538, 0.676, 0.366, 0.615]], dtype=float32)
         """
         require_moments("self", self, self.p, self.targets, "")
         dtype = self.count.dtype
@@ -292,7 +293,7 @@ class Moments(MomentArrays):
         For the population's own fit it is the characteristic error (3.1).
 
         >>> ridge.Moments.from_samples(X[10:], y[10:]).mse(ridge.fit(X[:10], y[:10], 0.1))
-        ()
+        Array(0.045, dtype=float32)
         """
         mean, var = self.residual_moments(fit)
         return var + mean**2
@@ -302,7 +303,7 @@ class Moments(MomentArrays):
 
         >>> moments = ridge.Moments.from_samples(X, y)
         >>> moments.residual_moments(moments.fit(0.1)).var
-        ()
+        Array(0.065, dtype=float32)
         """
         if not isinstance(fit, Fit):
             raise ValueError(f"fit must be a Fit, not {type(fit).__name__}")
@@ -318,7 +319,9 @@ class Moments(MomentArrays):
 
         >>> moments = ridge.Moments.from_samples(X, Y)
         >>> moments.residual_cov(moments.fit(0.1), jnp.cov(Y.T, bias=True))
-        (3, 3)
+        Array([[ 0.029, -0.000,  0.001],
+               [-0.000,  0.016, -0.001],
+               [ 0.001, -0.001,  0.015]], dtype=float32)
         """
         grid, p, targets = fit.layout()
         require_moments("moments", self, p, targets, f"fit.coef has shape {fit.coef.shape}")

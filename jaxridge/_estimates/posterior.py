@@ -54,7 +54,7 @@ class Posterior:
         """The ridge coefficients: `lam.shape + (p,) + y.shape[1:]`.
 
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).mean
-        (5, 3)
+        Array([0.715, 0.937, 0.973, 0.771, 0.927], dtype=float32)
         """
         return self.fit.coef
 
@@ -62,8 +62,8 @@ class Posterior:
     def cov(self) -> Array:
         """σ² R_λ for each target: `lam.shape + (p, p) + y.shape[1:]`.
 
-        >>> ridge.posterior(X, y, 0.1, noise_var=0.01).cov[0]
-        (5, 5, 3)
+        >>> ridge.posterior(X, y, 0.1, noise_var=1).cov[0]
+        Array([ 0.131,  0.001, -0.005,  0.038,  0.013], dtype=float32)
         """
         require_columns(self.design, "cov")
         return _cov(self)
@@ -72,7 +72,7 @@ class Posterior:
         """The posterior mean at the m rows of `X`: `lam.shape + (m,) + y.shape[1:]`.
 
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predict(X[:3])
-        (3,)
+        Array([ 0.154,  0.666, -4.013], dtype=float32)
         """
         return self.fit.predict(X)
 
@@ -80,7 +80,7 @@ class Posterior:
         """The variance of a new y at each row of `X`, or of E[y | x] without the noise.
 
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).predictive_variance(X[:3])
-        (3,)
+        Array([0.011, 0.012, 0.014], dtype=float32)
         """
         require_columns(self.design, "predictive_variance")
         rows, shape = self.fit.read_rows(X)
@@ -110,7 +110,7 @@ class Posterior:
         """Draws of the coefficients: `shape + mean.shape`.
 
         >>> ridge.posterior(X, y, 0.1, noise_var=0.01).sample(jax.random.key(0), (100,)).mean(0)
-        (100, 5)
+        Array([0.719, 0.935, 0.972, 0.773, 0.928], dtype=float32)
         """
         require_columns(self.design, "sample")
         return _sample(self, key, as_shape(shape))
@@ -131,8 +131,8 @@ def posterior(
     Args:
         noise_var: A scalar or `(q,)`. A row of weight w has variance `noise_var / w`.
 
-    >>> ridge.posterior(X, y, 0.1, noise_var=0.01).cov[0]
-    (5, 5)
+    >>> ridge.posterior(X, y, 0.1, noise_var=1).cov[0]
+    Array([ 0.131,  0.001, -0.005,  0.038,  0.013], dtype=float32)
     """
     source, targets = read_regression(X, "y", y, intercept, weights, tikhonov)
     shape, dtype = targets.values.shape, targets.values.dtype

@@ -55,6 +55,7 @@ def asymptotic_errors(
         test: The population to test on. By default the training one.
 
     >>> ridge.asymptotic_errors(population, 0.1, n=[10, 100]).test
+    Array([0.277, 0.059], dtype=float32)
     """
     require_moments("moments", moments, *_layout(moments), "")
     test, dtype = moments if test is None else test, moments.count.dtype

@@ -37,7 +37,7 @@ class Errors:
     is the test population's `noise_var`.
 
     >>> ridge.errors(X, mean, jnp.array([0.1, 1.0]), noise_var=0.01, test=population).test
-    (2,)
+    Array([0.197, 1.709], dtype=float32)
     """
 
     train: Array
@@ -82,7 +82,7 @@ def error_spread(
     Arguments and shape are those of `errors(...).test`, which is the mean.
 
     >>> ridge.error_spread(X, mean, 0.1, noise_var=0.01, test=population)
-    ()
+    Array(0.028, dtype=float32)
     """
     return _error_spread(**_read(X, mean, lam, noise_var, test, intercept, weights, tikhonov))
 

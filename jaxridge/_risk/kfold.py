@@ -40,7 +40,7 @@ def kfold(
     The penalty nλ stays that of the full data, and the intercept is refitted.
 
     >>> ridge.kfold(X, y, jnp.array([0.01, 1.0]), folds=4)
-    (2,)
+    Array([0.011, 1.837], dtype=float32)
     """
     options: Inputs = dict(
         per_target=per_target, intercept=intercept, weights=weights, tikhonov=tikhonov
@@ -67,7 +67,7 @@ def kfold_predict(
     Arguments are those of `kfold`. A row that no split tests is NaN; none may be tested twice.
 
     >>> ridge.kfold_predict(X, y, 0.1)[:3]
-    (20,)
+    Array([ 0.146,  0.600, -3.685], dtype=float32)
     """
     options: Inputs = dict(
         per_target=per_target, intercept=intercept, weights=weights, tikhonov=tikhonov

@@ -47,7 +47,7 @@ def loo(
     also when the fit interpolates.
 
     >>> ridge.loo(X, y, [1e-3, 0.1, 10])
-    (5,)
+    Array([0.008, 0.150, 5.000], dtype=float32)
     """
     return _defined_score(
         score=loo_score, **_read(X, y, lam, per_target, intercept, weights, tikhonov)
@@ -69,7 +69,7 @@ def loo_predict(
     A row of weight zero gets the full fit's prediction, or NaN if its `X` is not finite.
 
     >>> ridge.loo_predict(X, y, 0.1)[:3]
-    (20,)
+    Array([ 0.143,  0.645, -3.752], dtype=float32)
     """
     inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
     if not may_have_absent_rows(inputs):
@@ -94,7 +94,7 @@ def gcv(
     counts the rows of positive weight.
 
     >>> ridge.gcv(X, y, 0.1)
-    ()
+    Array(0.121, dtype=float32)
     """
     inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
     return _defined_score(score=gcv_score, **inputs)
@@ -116,7 +116,7 @@ def reml(
     unpenalised, and with each target's noise variance at its best value, `reml_noise_var`.
 
     >>> ridge.reml(X, y, 0.1)
-    ()
+    Array(26.566, dtype=float32)
     """
     inputs = _read(X, y, lam, per_target, intercept, weights, tikhonov)
     return _likelihood(score=_reml_score, **inputs)

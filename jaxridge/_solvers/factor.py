@@ -79,6 +79,7 @@ def factor(
     Derivatives flow through it to `X`, `weights` and `tikhonov`.
 
     >>> ridge.loo(ridge.factor(X), y, jnp.array([0.01, 1.0]))
+    Array([0.010, 1.667], dtype=float32)
     """
     return factor_source(X=read_source(X, intercept, weights, tikhonov))
 

@@ -88,7 +88,9 @@ def error_grid(
     >>> designs, means = X.reshape(2, 10, 5), mean.reshape(2, 10)
     >>> given = dict(ps=[1, 3, 5], noise_var=0.01, test=population)
     >>> ridge.error_grid(designs, means, [0.1, 1.0], **given).test[0]
-    (2, 3, 2)
+    Array([[5.181, 5.344],
+           [3.293, 3.370],
+           [0.228, 1.494]], dtype=float32)
     """
     grid = _read(X, mean, lams, ps, ns, noise_var, test, intercept, weights, tikhonov, batch_size)
     grid.require_room("Pass fewer draws at a time, or use sweep_summary.")

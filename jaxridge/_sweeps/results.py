@@ -99,6 +99,7 @@ class GridErrors(Errors):
         """The mean of each field over the draws, still labelled.
 
         >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).mean().best()
+        Best(p=2, lam=0.1, test=0.116)
         """
         return self._over_draws("mean")
 
@@ -106,6 +107,8 @@ class GridErrors(Errors):
         """The median of each field over the draws, still labelled. The parts need not add up.
 
         >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1], draws=5).median().test
+        Array([[0.141],
+               [0.117]], dtype=float32)
         """
         return self._over_draws("median")
 
@@ -119,7 +122,7 @@ class GridErrors(Errors):
         """The best p and λ of each draw, and of each n if there are several.
 
         >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).best().lam
-        (4,)
+        Array([0.100, 0.100, 0.100, 0.100], dtype=float32)
         """
         return _best_cells(self.test, self.ps, self.labelled_lams(lams), self.dims.index("p"))
 

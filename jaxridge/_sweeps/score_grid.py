@@ -50,7 +50,9 @@ def loo_grid(
         X: `(n, P)`.
 
     >>> ridge.loo_grid(X, y, [0.01, 1.0], ps=[1, 3, 5])
-    (3, 2)
+    Array([[6.708, 6.355],
+           [2.821, 3.444],
+           [0.010, 1.667]], dtype=float32)
     """
     return _evaluate(loo_score, X, y, lams, ps, intercept, weights, tikhonov)
 
@@ -71,7 +73,9 @@ def gcv_grid(
         X: `(n, P)`.
 
     >>> ridge.gcv_grid(X, y, [0.01, 1.0], ps=[1, 3, 5])
-    (3, 2)
+    Array([[6.891, 6.404],
+           [2.912, 3.308],
+           [0.010, 1.489]], dtype=float32)
     """
     return _evaluate(gcv_score, X, y, lams, ps, intercept, weights, tikhonov)
 

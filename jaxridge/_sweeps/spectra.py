@@ -72,7 +72,8 @@ class Spectra:
 
         >>> spectra = ridge.factor_sweep(key, model, n=30, ps=[1, 2], draws=4)
         >>> spectra.errors([0, 0.1, 1]).test[0]
-        (4, 2, 3)
+        Array([[0.135, 0.133, 0.227],
+               [0.111, 0.114, 0.214]], dtype=float32)
         """
         lams = read_lams(lams, self._dtype)
         shape = (*self._shape, len(lams), *self.own["mean"].shape[2:])

@@ -146,7 +146,8 @@ def sweep_summary(
 
     >>> summary = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50)
     >>> summary.test.median
-    ((2, 1), (50,))
+    Array([[0.235],
+           [0.218]], dtype=float32)
     """
     grid = read_sweep(
         key, model, n, ns, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh

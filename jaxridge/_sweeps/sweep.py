@@ -122,7 +122,8 @@ def sweep(
     Fields are `(draws, len(ps), len(lams))`, plus `(q,)`. Give `n` or `ns`.
 
     >>> ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4).test[0]
-    (4, 2, 2)
+    Array([[0.133, 0.227],
+           [0.114, 0.214]], dtype=float32)
     """
     grid = read_sweep(
         key, model, n, ns, ps, lams, draws, test, batch_size, intercept, weights, tikhonov, mesh

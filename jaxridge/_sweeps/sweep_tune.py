@@ -48,7 +48,10 @@ def sweep_tune(
         optimizer: As in `tune`.
 
     >>> ridge.sweep_tune(key, model, n=30, ps=[1, 2], draws=4).lam
-    (4, 2)
+    Array([[0.072, 0.019],
+           [0.000, 0.000],
+           [0.000, 0.004],
+           [0.038, 0.026]], dtype=float32)
     """
     grid = read_sweep(
         key, model, n, ns, ps, NO_LAMS, draws, test, batch_size, intercept, weights, tikhonov, mesh

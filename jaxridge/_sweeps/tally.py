@@ -73,7 +73,8 @@ class Tally:
 
     >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
     >>> tally.mean
-    ((2, 1), (3, 2, 1))
+    Array([[0.239],
+           [0.227]], dtype=float32)
     """
 
     count: Array
@@ -98,7 +99,8 @@ class Tally:
 
         >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
         >>> tally.mean
-        (2, 1)
+        Array([[0.239],
+               [0.227]], dtype=float32)
         """
         unit = _unit(self.pivot, self.max)
         return (self.pivot / unit + self._moments()[1]) * unit
@@ -109,7 +111,8 @@ class Tally:
 
         >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
         >>> tally.std
-        (2, 1)
+        Array([[0.026],
+               [0.035]], dtype=float32)
         """
         n, first, second = self._moments()
         return (
@@ -124,7 +127,8 @@ class Tally:
 
         >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
         >>> tally.stderr
-        (2, 1)
+        Array([[0.004],
+               [0.005]], dtype=float32)
         """
         return self.std / jnp.sqrt(self.count.astype(self.pivot.dtype))
 
@@ -134,7 +138,8 @@ class Tally:
 
         >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
         >>> tally.median
-        (2, 1)
+        Array([[0.235],
+               [0.218]], dtype=float32)
         """
         return self.quantile(0.5)
 
@@ -143,7 +148,7 @@ class Tally:
 
         >>> tally = ridge.sweep_summary(key, model, n=30, ps=[1, 2], lams=[1.0], draws=50).test
         >>> tally.quantile([0.1, 0.5, 0.9])[:, 1, 0]
-        (3, 2, 1)
+        Array([0.197, 0.218, 0.257], dtype=float32)
         """
         q = cast("q", q, np.dtype("float32"))
         if self.histogram.shape[-1] == 0:

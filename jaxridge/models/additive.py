@@ -91,7 +91,8 @@ class _InBasis:
         """The basis at `xi`, `(n,)`, standardised under the training density (2.36): `(n, p)`.
 
         >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([0.0, 0.5]))
-        (2, 3)
+        Array([[-0.000, -1.118,  0.000],
+               [ 0.866, -0.280,  0.331]], dtype=float32)
         """
         if (
             type(self.basis) is Powers
@@ -163,7 +164,7 @@ class Additive(_InBasis):
     >>> def waves(xi):
     ...     return jnp.sin(xi[:, None] * jnp.array([[1.0, 2.0]]))
     >>> ridge.models.Additive(jnp.tanh, waves, 0.1, density=ridge.models.Normal()).moments().var_y
-    2
+    Array(0.394, dtype=float32)
     """
 
     f: Function = hidden_field()
@@ -181,7 +182,7 @@ class Additive(_InBasis):
         """`(X, y, mean)` of shapes `(n, p)`, `(n,)` and `(n,)`.
 
         >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).sample(key, 3)[1]
-        (30, 3)
+        Array([ 1.211, -0.114,  0.644], dtype=float32)
         """
         X, mean, noise_key = self._draw_rows(key, n)
         return with_noise(noise_key, X, mean, self.noise_var)
@@ -194,7 +195,7 @@ class Additive(_InBasis):
         The features keep their training standardisation (3.40).
 
         >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).moments(support=(1, 2)).mean_x
-        3
+        Array([2.598, 6.708, 9.922], dtype=float32)
         """
         X, mean, weights = self._nodes(support, density)
         return Moments.from_samples(X, mean, weights=weights, noise_var=self.noise_var)
@@ -205,7 +206,7 @@ class Powers:
     """The basis ξ, ξ², …, ξ^degree.
 
     >>> ridge.models.Powers(3)(jnp.array([2.0]))
-    Array([[2., 4., 8.]], dtype=float32)
+    Array([[2.000, 4.000, 8.000]], dtype=float32)
     """
 
     degree: int = static_field()
@@ -240,7 +241,7 @@ class Multiplicative(_InBasis):
     >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
     >>> X, y, mean = model.sample(jax.random.key(0), n=30)
     >>> model.noise_var(X, mean)[:3]
-    (30,)
+    Array([0.983, 0.070, 0.084], dtype=float32)
     """
 
     f: Function = hidden_field()
@@ -277,7 +278,7 @@ class Multiplicative(_InBasis):
 
         >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
         >>> model.sample(key, 3)[1]
-        (30, 3)
+        Array([-0.439, -0.009,  0.639], dtype=float32)
         """
         X, values, noise_key = self._draw_rows(key, n)
         mean = self.factor_mean * values
@@ -290,7 +291,7 @@ class Multiplicative(_InBasis):
 
         >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
         >>> model.moments().cov_x[0]
-        (3, 3)
+        Array([1.000, 0.000, 0.917], dtype=float32)
         """
         X, values, weights = self._nodes(support, density)
         mean = self.factor_mean * values

@@ -117,7 +117,7 @@ class Uniform(Refinable):
         """n draws of ξ, `(n,)`.
 
         >>> ridge.models.Uniform(0, 2).sample(key, 3)
-        (30,)
+        Array([1.895, 1.957, 0.665], dtype=float32)
         """
         return self.low + (self.high - self.low) * jax.random.uniform(key, (n,), self.low.dtype)
 
@@ -125,7 +125,7 @@ class Uniform(Refinable):
         """Nodes, and weights that sum to one: `(16 · panels,)` each.
 
         >>> ridge.models.Uniform(0, 2).quadrature()[0][-3:]
-        (512,)
+        Array([1.996, 1.998, 2.000], dtype=float32)
         """
         return jax.device_put(self._unchecked(self._edges()))
 
@@ -157,7 +157,7 @@ class Normal(Refinable):
         """n draws of ξ, `(n,)`.
 
         >>> ridge.models.Normal(0, 2).sample(key, 3)
-        (30,)
+        Array([ 3.245,  4.051, -0.867], dtype=float32)
         """
         return self.mean + self.std * jax.random.normal(key, (n,), self.mean.dtype)
 
@@ -165,7 +165,7 @@ class Normal(Refinable):
         """Nodes, and weights that sum to one: `(16 · panels,)` each.
 
         >>> ridge.models.Normal(0, 2).quadrature()[0][-3:]
-        (896,)
+        Array([27.933, 27.972, 27.995], dtype=float32)
         """
         return jax.device_put(self._unchecked(self._edges()))
 
@@ -258,7 +258,7 @@ class Density(Refinable):
         """n draws of ξ, `(n,)`.
 
         >>> ridge.models.Density(jnp.exp, 0, 3).sample(key, 3)
-        (30,)
+        Array([2.949, 2.979, 1.994], dtype=float32)
         """
         rule = self._rule()
         if not is_traced(rule.error):
@@ -273,7 +273,7 @@ class Density(Refinable):
         """Nodes, and weights that sum to one: `(16 · panels,)` each, or more if `pdf` needs them.
 
         >>> ridge.models.Density(jnp.exp, 0, 3).quadrature()[0][-3:]
-        (512,)
+        Array([2.994, 2.997, 3.000], dtype=float32)
         """
         rule = self._rule().checked("pdf")
         return jax.device_put((rule.nodes, rule.weights))

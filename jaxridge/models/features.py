@@ -35,7 +35,7 @@ class RandomFeatures:
 
     >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50, noise_var=0.1)
     >>> model.draw(jax.random.key(0)).moments().var_y
-    50
+    Array(4.000, dtype=float32)
     """
 
     coef: Array
@@ -53,7 +53,7 @@ class RandomFeatures:
 
         >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
         >>> model.draw(key).directions[0, :3]
-        ?
+        Array([ 1.623,  2.025, -0.434], dtype=float32)
         """
         directions = jax.random.normal(key, self.directions.shape, self.directions.dtype)
         return set_fields(copy.copy(self), directions=directions)
@@ -66,7 +66,7 @@ class RandomFeatures:
 
         >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
         >>> model.sample(key, 3)[1]
-        (30, 50)
+        Array([-1.822, -0.584, -1.385], dtype=float32)
         """
         own_key, noise_key = jax.random.split(key)
         u = jax.random.normal(own_key, (require_count("n", n), len(self.coef)), self.coef.dtype)
@@ -78,8 +78,8 @@ class RandomFeatures:
         """The population, exactly: the features' covariance is the arc-cosine kernel.
 
         >>> model = ridge.models.RandomFeatures(jnp.ones(4), width=50)
-        >>> model.moments().cov_x[0]
-        (50, 50)
+        >>> model.moments().cov_x[0, :3]
+        Array([ 0.341,  0.116, -0.132], dtype=float32)
         """
         w = self._unit_directions()
         cosine = jnp.where(jnp.eye(w.shape[1], dtype=bool), 1, gram(w))
@@ -114,6 +114,9 @@ class Features:
 
     >>> features = ridge.models.Features(ridge.models.Table(X, y), width=40, activation=jnp.tanh)
     >>> ridge.sweep(key, features, n=10, ps=[2, 9, 40], lams=[1e-3], draws=20).median().test
+    Array([[3.476],
+           [0.603],
+           [0.425]], dtype=float32)
     """
 
     model: Model
@@ -165,6 +168,7 @@ class Features:
         """The features `(m, width)` of rows `(m, d)`.
 
         >>> ridge.models.Features(ridge.models.Table(X, y), width=3).features(X[:1])
+        Array([[0.000, 0.179, 0.000]], dtype=float32)
         """
         X, (d, width) = cast("X", X, self.directions.dtype), self.directions.shape
         require_shape("X", X.shape, [(*X.shape[:-1], d)], f"the model has {d} columns")
@@ -175,6 +179,7 @@ class Features:
         """The same model with new directions, on a new draw of `model` if it has one.
 
         >>> ridge.models.Features(ridge.models.Table(X, y), width=3).draw(key).directions[0]
+        Array([ 1.004, -0.906, -0.748], dtype=float32)
         """
         key, inner = jax.random.split(key)
         model = self.model.draw(inner) if hasattr(self.model, "draw") else self.model
@@ -194,6 +199,7 @@ class Features:
         """The features `(n, width)` of a sample of `model`, then its `y` and `mean`.
 
         >>> ridge.models.Features(ridge.models.Table(X, y), width=3).sample(key, 1)[0]
+        Array([[0.290, 0.000, 0.203]], dtype=float32)
         """
         X, y, mean = self.model.sample(key, n)
         return self.features(X), y, mean
@@ -202,6 +208,7 @@ class Features:
         """Those of a whole table, or of `test_rows` rows that are always the same.
 
         >>> ridge.models.Features(ridge.models.Table(X, y), width=3).moments().mean_x
+        Array([0.126, 0.160, 0.267], dtype=float32)
         """
         if isinstance(self.model, Table):
             return self._of(self.model._rows()).moments()

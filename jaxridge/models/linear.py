@@ -89,7 +89,7 @@ class Linear:
     and may be singular. `noise_var` is a scalar or `(q,)`.
 
     >>> ridge.models.Linear(jnp.ones(5), noise_var=0.1).sample(key, 3)[1]
-    (30, 5)
+    Array([-3.465, -0.586, -0.259], dtype=float32)
     """
 
     coef: Array
@@ -134,7 +134,7 @@ class Linear:
 
         >>> model = ridge.models.Linear(jnp.ones(5), noise_var=0.1)
         >>> model.sample(key, 3)[1]
-        (30, 5)
+        Array([-3.465, -0.586, -0.259], dtype=float32)
         """
         fields = self.coef, self.noise_var, self.mean_x, self.root
         return _sample_linear(key, *fields, require_count("n", n))
@@ -145,7 +145,7 @@ class Linear:
 
         >>> model = ridge.models.Linear(jnp.ones(5), noise_var=0.1)
         >>> model.moments().cov_x[0]
-        (5, 5)
+        Array([1.000, 0.000, 0.000, 0.000, 0.000], dtype=float32)
         """
         coef = self.coef.reshape(len(self.coef), -1)
         x, tangents = self.root, (jnp.zeros_like(self.root), jnp.zeros_like(coef))

@@ -32,6 +32,7 @@ class Table:
             training rows included, so a wide model's error reads lower than on new data.
 
     >>> ridge.models.Table(X, y).sample(key, n=3)[1]
+    Array([-3.049, -1.545,  0.254], dtype=float32)
     """
 
     X: Array
@@ -86,7 +87,8 @@ class Table:
     def sample(self, key: Array, n: int) -> tuple[Array, Array, Array]:
         """`X`, `(n, p)`, then `y` and `mean`, each `(n,)` or `(n, q)`.
 
-        >>> ridge.models.Table(X, y, noise_var=1).sample(key, 3)[1:]
+        >>> ridge.models.Table(X, y, noise_var=1).sample(key, 3)[1]
+        Array([-5.491, -3.581,  0.459], dtype=float32)
         """
         rows, noise_key = self._order(key, n)[:n], jax.random.split(key)[1]
         return with_noise(noise_key, self.X[rows], self.y[rows], self.noise_var)
@@ -95,5 +97,6 @@ class Table:
         """Those of the whole table.
 
         >>> ridge.models.Table(X, y).moments().var_y
+        Array(5.633, dtype=float32)
         """
         return self._rows().moments()

@@ -112,6 +112,7 @@ class OneFit(LinearEstimator):
 
         >>> from jaxridge.sklearn import Ridge
         >>> Ridge(alpha=[1.0, 2.0, 3.0]).fit(X, Y).intercept_
+        array([-0.034,  0.040,  0.029], dtype=float32)
         """
         self._require(solver=_SOLVERS, positive=(False,))
         data, alphas = self._read(X, y, sample_weight), read_alphas("alpha", self.alpha)

@@ -49,6 +49,7 @@ class _Classifier(ClassifierMixin, LinearEstimator):
 
         >>> from jaxridge.sklearn import RidgeClassifier
         >>> RidgeClassifier().fit(X, y > 0).decision_function(X[:2])
+        array([-0.139,  0.440], dtype=float32)
         """
         return self._decision(X)
 
@@ -57,6 +58,7 @@ class _Classifier(ClassifierMixin, LinearEstimator):
 
         >>> from jaxridge.sklearn import RidgeClassifier
         >>> RidgeClassifier().fit(X, y > 0).predict(X[:3])
+        array([False,  True, False])
         """
         return self._labels(self._decision(X))
 
@@ -70,6 +72,7 @@ class RidgeClassifier(_Classifier, OneFit):
 
     >>> from jaxridge.sklearn import RidgeClassifier
     >>> RidgeClassifier(class_weight="balanced").fit(X, y > 0).score(X, y > 0)
+    0.9
     """
 
     alpha: ArrayLike = 1.0
@@ -94,6 +97,7 @@ class RidgeClassifierCV(_Classifier, Selecting):
 
     >>> from jaxridge.sklearn import RidgeClassifierCV
     >>> RidgeClassifierCV(alphas=None).fit(X, y > 0).alpha_
+    np.float64(6.579)
     """
 
     alphas: ArrayLike | None = DEFAULT_ALPHAS

@@ -22,6 +22,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LinearEstimator):
 
         >>> from jaxridge.sklearn import Ridge
         >>> Ridge().fit(X, y).predict(X[:2])
+        array([0.178, 0.696], dtype=float32)
         """
         return self._decision(X)
 
@@ -42,6 +43,7 @@ class Ridge(_Regressor, OneFit):
 
     >>> from jaxridge.sklearn import Ridge
     >>> Ridge(alpha=2.0).fit(X, y).coef_
+    array([0.715, 0.937, 0.973, 0.771, 0.927], dtype=float32)
     """
 
     alpha: ArrayLike = 1.0
@@ -72,6 +74,7 @@ class RidgeCV(_Regressor, Selecting):
 
     >>> from jaxridge.sklearn import RidgeCV
     >>> RidgeCV(alpha_per_target=True, cv=4).fit(X, Y).alpha_
+    array([0.000, 0.320, 0.197])
     """
 
     alphas: ArrayLike | None = None
@@ -96,6 +99,7 @@ class KernelRidgeCV(_Regressor, Selecting):
 
     >>> from jaxridge.sklearn import KernelRidgeCV
     >>> KernelRidgeCV(kernel="rbf", gamma=0.01).fit(X, y).predict(X[:2])
+    array([0.242, 0.726], dtype=float32)
     """
 
     alphas: ArrayLike | None = None

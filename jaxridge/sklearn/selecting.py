@@ -98,6 +98,7 @@ class Selecting(LinearEstimator):
 
         >>> from jaxridge.sklearn import RidgeCV
         >>> RidgeCV(alphas=[1e-4, 0.1, 100.0], scoring="r2").fit(X, y).best_score_
+        np.float64(0.999)
         """
         flag = True, False
         self._require(gcv_mode=(None, "auto", "svd", "eigen"), alpha_per_target=flag)

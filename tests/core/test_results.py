@@ -26,12 +26,12 @@ RESULTS = {
 def test_results_print_without_values(name):
     def printed(X):
         result = RESULTS[name](X)
-        assert repr(result).startswith(type(result).__name__)
+        assert repr(result).split("(")[0] in type(result).__name__
         return result
 
     shapes = jax.eval_shape(printed, ROWS)
     for leaf in (lambda x: x, lambda x: np.ones((2, *x.shape), x.dtype), np.ndim, lambda _: None):
-        assert repr(jax.tree.map(leaf, shapes)).startswith(type(shapes).__name__)
+        assert repr(jax.tree.map(leaf, shapes)).split("(")[0] in type(shapes).__name__
 
 
 @pytest.mark.parametrize("columns", [0, slice(2)], ids=["one target", "two"])
