@@ -81,7 +81,7 @@ def forward_splits(n: int, folds: int = 5, *, gap: int = 0) -> list[Split]:
 
 
 def read_folds(folds: FoldsLike, n: int, p: int, one_lam: bool = False) -> FoldPlan:
-    """With `one_lam` the plan is for `_refits` if that is quicker, and then has no `blocks`."""
+    """With `one_lam` the plan is for `refits` if that is quicker, and then has no `blocks`."""
     if type(folds) is int:
         return _plan_of_count(folds, n, p, one_lam)
     return _plan(folds, n, p, one_lam)

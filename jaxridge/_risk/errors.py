@@ -22,10 +22,10 @@ from jaxridge._linalg.autodiff import not_negative, safe_sqrt
 from jaxridge._linalg.chunks import map_penalties
 from jaxridge._linalg.pencil import Pencil, trace_of_sandwich
 from jaxridge._linalg.products import apply, einsum, matmul
-from jaxridge._risk.residuals import Residuals
 from jaxridge._solvers.choose import regress
 from jaxridge._solvers.design import Design, Regression
 from jaxridge._solvers.factor import DesignLike, read_regression
+from jaxridge._solvers.residuals import Residuals
 
 
 @pytree

@@ -18,7 +18,7 @@ from jaxridge._risk.refits import Refit, over_refits
 from jaxridge._risk.scores import loo, loo_predict
 from jaxridge._solvers.choose import is_one_fit, searching
 from jaxridge._solvers.design import Design
-from jaxridge._solvers.factor import DesignLike, problem_of, read_regression
+from jaxridge._solvers.factor import DesignLike, problem_of, read_regression, uncentred
 
 NO_WEIGHT = "some split in folds has no weight to train on, or no split has weight to test on"
 
@@ -112,7 +112,7 @@ def _refits(X: Problem | Design, lam: Array) -> bool:
 
 def _unfactored(X: Problem | Design, y: Rows) -> tuple[Problem, Rows, Array, Array]:
     """The problem, its targets as columns in a safe unit `(q,)`, that unit, and the n of nλ."""
-    problem, total = (X.problem, X.total) if isinstance(X, Design) else (X, X.total_weight())
+    problem, total = uncentred(X), X.total if isinstance(X, Design) else X.total_weight()
     y = Rows(y.values, y.origin).as_matrix()
     unit = half_unit(y.values)
     return problem, jax.tree.map(lambda rows: rows / unit[None], y), unit, total

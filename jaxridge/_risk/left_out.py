@@ -1,82 +1,89 @@
-"""Each row's residual from the fit without it: (T y)ᵢ / Tᵢᵢ, in the terms of `_residuals`."""
+"""Each row's error and prediction from the fit without it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxridge._core.branching import fall_back, tied_to
+from jaxridge._core.fallbacks import DEEPEST, compiles
 from jaxridge._data.problem import Problem
-from jaxridge._linalg.arrays import weigh
-from jaxridge._linalg.autodiff import blend
+from jaxridge._data.rows import Rows
+from jaxridge._linalg.arrays import epsilon
+from jaxridge._linalg.autodiff import graft
 from jaxridge._linalg.chunks import map_penalties
 from jaxridge._linalg.products import matmul
-from jaxridge._risk.leverage import operator_rows
-from jaxridge._risk.residuals import Residuals, dropped_intercept
+from jaxridge._solvers.choose import factored, regress
 from jaxridge._solvers.design import Design, Regression
+from jaxridge._solvers.factor import problem_of, uncentred
+from jaxridge._solvers.leverage import DROWNING, LeftOut
+from jaxridge._solvers.residuals import Residuals, dropped_intercept, in_own_units
 
 
-def _at_rows(directions: Array, x: Array) -> Array:
-    """`(n, k)` times `(L, k, q)` as `(L, q, n)`, the layout in which XLA multiplies fastest."""
-    count, k, q = x.shape
-    return matmul(x.mT.reshape(-1, k), directions.T).reshape(count, q, -1)
+def predictions(X: Problem | Design, y: Rows, lam: Array) -> Array:
+    """`(L, n, q)`."""
+    design, a = factored(X).at(lam)
+    return _counted(X, design, y.as_matrix(), a)
 
 
-class LeftOut(NamedTuple):
-    """The parts of `OperatorRows`, laid out for a grid of penalties."""
+def predictions_with_absent_rows(X: Problem | Design, y: Rows, lam: Array) -> tuple[Array, Array]:
+    """`(L, n, q)`, and where a zero stands in for what an absent row's X leaves unknown."""
+    (design, a), y = factored(X).at(lam), y.as_matrix()
+    assert design.weights is not None
+    found, absent = _counted(X, design, y, a), (design.weights == 0)[None, :, None]
+    rows = problem_of(X).X.unaltered().relative_to(design.centre)
 
-    residuals: Residuals
-    left: Array  # (n, k)
-    leverages: Array  # (n, k): each direction's share of each row
-    outside: Array  # (q, n)
-    diagonal: Array  # (1, n)
+    @jax.checkpoint
+    def from_the_full_fit() -> tuple[Array, Array]:
+        usable = jnp.isfinite(rows).all(1, keepdims=True)
+        full = _full_fit_at(jnp.where(usable, rows, 0), design, y, a)
+        # The ceiling keeps a sum of them finite.
+        known = usable[None] & ~(jnp.abs(full) > float(jnp.finfo(a.dtype).max) / full.size)
+        # A row's own weight would move the full fit, so `found` has the better derivatives.
+        gap, size = (jnp.abs(x).sum(1, keepdims=True) for x in (rows - design.rows, rows))
+        full = graft(full, jnp.where((gap <= epsilon(a) ** 0.5 * size)[None], found, full))
+        return jnp.where(absent, jnp.where(known, full, 0), found), absent & ~known
 
-    @classmethod
-    def of(cls, residuals: Residuals, given: Array) -> "LeftOut":
-        left, along, diagonal, outside, unpredictable = operator_rows(residuals, given)
-        leverages = weigh(lax.stop_gradient(residuals.design.weights), left) * left
-        # A row that an unpenalised direction fits alone has no held-out prediction.
-        outside = jnp.where(unpredictable[:, None], jnp.nan, outside)
-        return cls(residuals._replace(along=along), left, leverages, outside.T, diagonal[None])
-
-    def _gain(self, a: Array) -> Array:
-        """In missed rows the largest shrinkage is divided out of both residual and diagonal."""
-        return jnp.where(self.diagonal[None] == 0, 1, self.residuals.divisor(a, True).mT)
-
-    def _divisor(self, a: Array) -> Array:
-        return self.residuals.divisor(a, self.diagonal.T[None] == 0)
-
-    def errors(self, a: Array) -> Array:
-        """`(L, n, q)`."""
-
-        def sharp_residuals(a: Array, self: LeftOut) -> Array:
-            shrunk = self.residuals.relative_shrinkage(a) * self.residuals.along[None]
-            inside = _at_rows(self.left, shrunk)
-            return (self.outside[None] + self._gain(a) * inside).mT
-
-        def smooth_residuals(a: Array, self: LeftOut) -> Array:
-            return self.residuals.smooth_residuals(a) / self._divisor(a)
-
-        def sharp_diagonal(a: Array, self: LeftOut) -> Array:
-            inside = _at_rows(self.leverages, self.residuals.relative_shrinkage(a))
-            return (self.diagonal[None] + self._gain(a) * inside).mT
-
-        def smooth_diagonal(a: Array, self: LeftOut) -> Array:
-            return self.residuals.design.residual_diagonal(a) / self._divisor(a)
-
-        residuals = blend(sharp_residuals, smooth_residuals, a, self)
-        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)
+    return fall_back(absent.any(), from_the_full_fit, lambda: (found, jnp.zeros(found.shape, bool)))
 
 
-def _uncentred(X: Problem | Design) -> Array:
-    """The rows that count as they came, and the absent ones as they were overwritten."""
-    if not isinstance(X, Design):
-        return X.X.values
-    held, given = X.problem.X, X.problem.X.unaltered()
-    if X.weights is None:
-        return given.values
-    origin = jnp.zeros_like(X.centre) if given.origin is None else given.origin
-    return jnp.where(X.weights[:, None] > 0, given.values, held.relative_to(origin))
+def _full_fit_at(centred_rows: Array, design: Design, y: Rows, a: Array) -> Array:
+    y, units = in_own_units(y)
+    regression, maps = regress(design, y), design.maps()
+    if design.intercept == "drop":
+        centred_rows += design.centre.sum(0)[None]
+    left = design.seen(matmul(centred_rows, maps.right))
+    fitted = design.pencil(maps, a).between(left, regression.along())
+    if design.intercept == "fit":
+        fitted += regression.centre_y.sum(0)[None, None]
+    return fitted * units[None]
+
+
+def _counted(X: Problem | Design, design: Design, y: Rows, a: Array) -> Array:
+    """A target less its error keeps that target's rounding. One that drowns the rest is zeroed."""
+    sizes = jnp.abs(y.absolute())
+    if design.weights is not None:
+        sizes = jnp.where((design.weights > 0)[:, None], sizes, 0)
+    large = sizes > sizes.max(0, keepdims=True) / DROWNING
+    drowning = large & (large.sum(0, keepdims=True) == 1)
+
+    def predict(y: Rows, targets: Array) -> Array:
+        y, units = in_own_units(y)
+        return over_left_out(regress(design, y), X, a, lambda e: targets[None] - e * units[None])
+
+    if not compiles(DEEPEST):
+        return predict(y, jnp.where(drowning, jnp.nan, y.absolute()))
+
+    def overwrite(found: Array, again: Array) -> tuple[Array, None]:
+        zero = 0 if y.origin is None else -y.origin.sum(0)[None]
+        tamed = Rows(jnp.where(again & drowning, zero, y.values), y.origin)
+        wanted = (drowning | ~again)[None]
+        anew = jax.checkpoint(lambda: jnp.where(wanted, predict(tamed, tamed.absolute()), found))
+        return fall_back(wanted.any(), anew, lambda: found), None
+
+    empty = tied_to((design, y, a), jnp.zeros((len(a), *y.shape), a.dtype))
+    return lax.scan(overwrite, empty, jnp.array([False, True]))[0]
 
 
 def over_left_out(
@@ -86,7 +93,7 @@ def over_left_out(
 
     Rows of leverage near 1 are measured again on `X`.
     """
-    rows = LeftOut.of(Residuals.of(regression), _uncentred(X))
+    rows = LeftOut.of(Residuals.of(regression), uncentred(X).X.values)
 
     def chunk(a: Array) -> Array:
         errors = rows.errors(a)

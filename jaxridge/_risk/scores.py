@@ -15,12 +15,11 @@ from jaxridge._data.problem import Problem
 from jaxridge._data.rows import Rows
 from jaxridge._linalg.arrays import times_square, weigh
 from jaxridge._linalg.products import matmul
-from jaxridge._risk.held_out import predictions, predictions_with_absent_rows
-from jaxridge._risk.left_out import over_left_out
-from jaxridge._risk.residuals import Residuals, dropped_intercept, in_own_units
+from jaxridge._risk.left_out import over_left_out, predictions, predictions_with_absent_rows
 from jaxridge._solvers.choose import factored, regress
 from jaxridge._solvers.design import Design
 from jaxridge._solvers.factor import DesignLike, problem_of, read_regression
+from jaxridge._solvers.residuals import Residuals, dropped_intercept, in_own_units
 
 NOTHING_LEFT = (
     "the score does not exist: the intercept and the unpenalised columns fit a row exactly, "

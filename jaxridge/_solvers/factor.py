@@ -24,6 +24,18 @@ def problem_of(source: Problem | Design) -> Problem:
     return source.problem if isinstance(source, Design) else source
 
 
+def uncentred(source: Problem | Design) -> Problem:
+    """With the rows that count as they came, and the absent ones as they were overwritten."""
+    if not isinstance(source, Design):
+        return source
+    held, given = source.problem.X, source.problem.X.unaltered()
+    if source.weights is not None:
+        origin = jnp.zeros_like(source.centre) if given.origin is None else given.origin
+        counted = source.weights[:, None] > 0
+        given = given.with_values(jnp.where(counted, given.values, held.relative_to(origin)))
+    return replace(source.problem, X=given)
+
+
 def read_source(
     X: DesignLike,
     intercept: str,

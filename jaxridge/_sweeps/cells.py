@@ -1,4 +1,4 @@
-"""The grid's cells for many draws, by the routes of `_slopes`."""
+"""The grid's cells for many draws, by the routes of `slopes`."""
 
 from dataclasses import replace
 from functools import partial

@@ -30,7 +30,7 @@ from jaxridge._data.stream import Stream
 from jaxridge._estimates.fit import fit_source
 from jaxridge._estimates.fitted import Fit, make_fit
 from jaxridge._risk.folds import Folds, grid_errors, pooled_error
-from jaxridge._risk.held_out import predictions
+from jaxridge._risk.left_out import predictions
 from jaxridge._risk.scores import NOTHING_LEFT, loo_score
 from jaxridge._risk.tridiagonal import suits_tridiagonal
 from jaxridge._solvers.choose import Route, choose, factored, forced, regress

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import oracle
 import pytest
 import scipy.linalg
 from hypothesis import given, settings
@@ -170,3 +171,11 @@ def test_a_factored_design_gets_past_a_huge_entry(shape, weighted):
     found = ridge.loo_predict(ridge.factor(X, weights=weights), Y, 0.1)
     kept = np.arange(len(X)) != (5 if weighted else -1)
     assert np.asarray(found)[kept] == approx(refits(X[kept], Y[kept], 0.1), rel=4e-4, abs=4e-4)
+
+
+def test_the_folds_of_a_factored_design_get_past_a_huge_entry():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, 3)).astype("float32"), rng.normal(size=40).astype("float32")
+    X[3, 1] = 1e9
+    expected = oracle.held_out(X.astype(float), y, 0.1, oracle.blocks(40, 5))[0]
+    np.testing.assert_allclose(ridge.kfold(ridge.factor(X), y, 0.1), expected, rtol=1e-4)

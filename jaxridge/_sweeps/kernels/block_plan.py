@@ -1,6 +1,6 @@
-"""Whether and how `_blocks` serves a grid. It has no derivatives, and needs λ > 0 on the host.
+"""Whether and how `blocks` serves a grid. It has no derivatives, and needs λ > 0 on the host.
 
-The costs are nanoseconds on one CPU core, as in `_plan`.
+The costs are nanoseconds on one CPU core, as in `plan`.
 """
 
 from functools import lru_cache

@@ -1,9 +1,9 @@
-"""Rows of the residual operator of `_residuals`, accurate also where leverage is near 1.
+"""Rows of the residual operator of `residuals`, accurate also where leverage is near 1.
 
 There 1 − leverage cancels, and the row's tiny shares of the other directions are lost in the
 basis' rounding. So such a row's unit vector is split as e = X b + d, where b fits e and the small
 remainder d is taken from the rows as they came. Then P e = P d, a direction's share of X b follows
-from the penalty, and the basis is asked about small vectors alone. Nothing here is differentiated.
+from the penalty, and the basis is asked about small vectors alone.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from jax import Array, lax
 from jaxridge._core.branching import any_in_batch, fall_back, tied_to
 from jaxridge._core.fallbacks import DEEPEST, compiles
 from jaxridge._linalg.arrays import epsilon, weigh
+from jaxridge._linalg.autodiff import blend
 from jaxridge._linalg.products import matmul
-from jaxridge._risk.residuals import Residuals
 from jaxridge._solvers.design import Design
+from jaxridge._solvers.residuals import Residuals
 
 # Below this, 1 − leverage has lost too many digits.
 _LEAST_ROOM = 1 / 32
@@ -145,3 +146,55 @@ def _split_units(
     shares = jnp.where(sharper, along + matmul(strains, strain) / inverse_squares, shares)
     size = jnp.sqrt(weigh(design.weights, d**2).sum(0, keepdims=True))
     return shares, outside, design.basis.rounding * size + 16 * epsilon(d) * cancelled
+
+
+def _at_rows(directions: Array, x: Array) -> Array:
+    """`(n, k)` times `(L, k, q)` as `(L, q, n)`, the layout in which XLA multiplies fastest."""
+    count, k, q = x.shape
+    return matmul(x.mT.reshape(-1, k), directions.T).reshape(count, q, -1)
+
+
+class LeftOut(NamedTuple):
+    """Each row's residual from the fit without it, (T y)ᵢ / Tᵢᵢ, for a grid of penalties."""
+
+    residuals: Residuals
+    left: Array  # (n, k)
+    leverages: Array  # (n, k): each direction's share of each row
+    outside: Array  # (q, n)
+    diagonal: Array  # (1, n)
+
+    @classmethod
+    def of(cls, residuals: Residuals, given: Array) -> "LeftOut":
+        left, along, diagonal, outside, unpredictable = operator_rows(residuals, given)
+        leverages = weigh(lax.stop_gradient(residuals.design.weights), left) * left
+        # A row that an unpenalised direction fits alone has no held-out prediction.
+        outside = jnp.where(unpredictable[:, None], jnp.nan, outside)
+        return cls(residuals._replace(along=along), left, leverages, outside.T, diagonal[None])
+
+    def _gain(self, a: Array) -> Array:
+        """In missed rows the largest shrinkage is divided out of both residual and diagonal."""
+        return jnp.where(self.diagonal[None] == 0, 1, self.residuals.divisor(a, True).mT)
+
+    def _divisor(self, a: Array) -> Array:
+        return self.residuals.divisor(a, self.diagonal.T[None] == 0)
+
+    def errors(self, a: Array) -> Array:
+        """`(L, n, q)`."""
+
+        def sharp_residuals(a: Array, self: LeftOut) -> Array:
+            shrunk = self.residuals.relative_shrinkage(a) * self.residuals.along[None]
+            inside = _at_rows(self.left, shrunk)
+            return (self.outside[None] + self._gain(a) * inside).mT
+
+        def smooth_residuals(a: Array, self: LeftOut) -> Array:
+            return self.residuals.smooth_residuals(a) / self._divisor(a)
+
+        def sharp_diagonal(a: Array, self: LeftOut) -> Array:
+            inside = _at_rows(self.leverages, self.residuals.relative_shrinkage(a))
+            return (self.diagonal[None] + self._gain(a) * inside).mT
+
+        def smooth_diagonal(a: Array, self: LeftOut) -> Array:
+            return self.residuals.design.residual_diagonal(a) / self._divisor(a)
+
+        residuals = blend(sharp_residuals, smooth_residuals, a, self)
+        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)
