@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Settings that slow a peer's BLAS would flatter us.
-BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
+# Settings that slow a peer's BLAS would flatter us, and an installed package has its bytecode.
+BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE -u PYTHONDONTWRITEBYTECODE $(BIN)/python
 
 .PHONY: demo test test-all lint pytest manual bench gpu gpu-compile
 
@@ -28,13 +28,15 @@ manual: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
 bench: $(VENV)/installed
-	for job in first_calls workflow real selection experiments grid spectra embedding billion; do \
+	for job in first_calls workflow real selection experiments grid spectra embedding overhead billion; do \
 		$(BENCH) bench/$$job.py || exit; done
 
 # Installs nothing: it uses the JAX, pytest and optax that a GPU machine already has.
 gpu:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 240 $(PYTHON) -m pytest -q -n 8 \
-		-m "not slow" tests/solvers tests/estimates tests/sweeps; \
+		tests/solvers/test_cases.py tests/solvers/test_routes.py tests/estimates/test_values.py \
+		tests/sweeps/test_grid.py tests/sweeps/test_learning_curves.py tests/sweeps/test_spectra.py \
+		tests/sweeps/test_sweep.py -m "not slow"; \
 	status=$$?; PYTHONPATH=. timeout 220 $(PYTHON) bench/gpu.py && exit $$status
 
 # Needs no GPU, but Python 3.12 or later and 4 GB of packages.

@@ -24,7 +24,7 @@ def summarise(draws):
 def kernel_alone(draws):
     """The same chunks on the same threads, but drawn beforehand and then thrown away."""
     options = None, None, "fit", None, None, None
-    grid = read_sweep(jax.random.key(0), MODEL, *GRID.values(), draws, *options)
+    grid = read_sweep(jax.random.key(0), MODEL, 20, None, GRID["ps"], GRID["lams"], draws, *options)
     own = grid.source.reader(grid.schedule.chunk, None, True)(0)
     grid = grid._replace(source=SimpleNamespace(draws=grid.draws, reader=lambda *_: lambda _: own))
     return lambda: sum(count for _, count, _ in grid.runner(find_cells)(grid.starts))

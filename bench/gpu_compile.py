@@ -65,7 +65,9 @@ def jobs():
 
 def solver_calls(counts):
     """Each with the shape of its result, whose first axis shows that it is batched."""
-    calls = (re.match(r"cusolver_([a-z]+)\S* \(?f32(\[[\d,]*\])", key) for key in counts.launches)
+    calls = (
+        re.match(r"cusolver_([a-z]+)\S* \(?f(?:32|64)(\[[\d,]*\])", key) for key in counts.launches
+    )
     return ", ".join(sorted({f"{x[1]} {x[2]}" for x in calls if x}))
 
 
@@ -78,7 +80,7 @@ def main():
         with (
             mock.patch("jax.default_backend", return_value="gpu"),
             mock.patch("jaxridge._sweeps.running.schedule.device_memory", return_value=H100_MEMORY),
-            mock.patch("jaxridge._sweeps.running.devices.device_memory", return_value=H100_MEMORY),
+            mock.patch("jaxridge._core.memory.device_memory", return_value=H100_MEMORY),
         ):
             counts = count(compile_for_h100(function, *arguments))
         totals = counts.moved.total() / cells, counts.launches.total(), counts.waits

@@ -17,12 +17,13 @@ def session(module, estimator):
     X, y = load_diabetes(return_X_y=True)
     encode = make_column_transformer((OneHotEncoder(), [1]), remainder="passthrough")
     began, kind = time.perf_counter(), getattr(importlib.import_module(module), estimator)
+    imported = time.perf_counter() - began
     alphas = np.logspace(-4, 2, 7)
     model = Pipeline([("encode", encode), ("ridge", kind(alphas) if "CV" in estimator else kind())])
     grid = dict(ridge__fit_intercept=[True]) if "CV" in estimator else dict(ridge__alpha=alphas)
     score = cross_val_score(model, X, y).sum() + learning_curve(model, X, y)[2].sum()
     score += GridSearchCV(model, grid).fit(X, y).best_score_
-    print(time.perf_counter() - began, score)
+    print(time.perf_counter() - began, score, imported)
 
 
 if __name__ == "__main__":
@@ -30,7 +31,9 @@ if __name__ == "__main__":
         sys.exit(session(*sys.argv[1:]))
     from timing import duration, require_agreement, table
 
-    row = table("A session", "estimator", "jaxridge", "scikit-learn", "difference")
+    row = table(
+        "A session", "estimator", "jaxridge", "of which import", "scikit-learn", "difference"
+    )
     for estimator in ("Ridge", "RidgeCV"):
         ours, theirs = (
             np.array(
@@ -42,4 +45,4 @@ if __name__ == "__main__":
             for module in ("jaxridge.sklearn", "sklearn.linear_model")
         )
         require_agreement(ours[1], theirs[1], 1e-8, estimator)
-        row(estimator, duration(ours[0]), duration(theirs[0]), duration(ours[0] - theirs[0]))
+        row(estimator, *map(duration, (ours[0], ours[2], theirs[0], ours[0] - theirs[0])))

@@ -34,7 +34,7 @@ class Root(NamedTuple):
 
     Either the rows are data, with a `mass` each, or they are a frozen p×p factor. A factor has
     no derivative where a variance is zero, so the moments' derivatives ride on `rest` and on two
-    slack matrices whose value is zero.
+    tangent matrices whose value is zero.
     """
 
     x: Array  # (r, p)
@@ -126,8 +126,8 @@ class Root(NamedTuple):
         error = weigh(self.mass, residuals**2).sum(0) + self.rest[None]
         if self.tangent_xx is None or self.tangent_xy is None:
             return error
-        slack = einsum("ij,ljq->liq", self.tangent_xx, coef) - 2 * self.tangent_xy[None]
-        return error + derivative_only((coef * slack).sum(1))
+        moved = einsum("ij,ljq->liq", self.tangent_xx, coef) - 2 * self.tangent_xy[None]
+        return error + derivative_only((coef * moved).sum(1))
 
     def frozen(self) -> "Root":
         """The same moments on the same number of rows, in the form of a factor."""
@@ -195,15 +195,17 @@ def is_covariance(cov: Array) -> Array:
     return root_of_covariance(cov, cov[:, :0], cov[0, :0])[1]
 
 
-def root_of_covariance(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
-    """Factor given moments, and say whether they are a covariance, up to rounding."""
+def root_of_covariance(
+    xx: Array, xy: Array, yy: Array, roundings: Array | int = 1
+) -> tuple[Root, Array]:
+    """Factor given moments, and say whether they are a covariance, up to so many roundings."""
     symmetric = (xx + xx.T) / 2
     unit_x, unit_y = (power_of_two(jnp.sqrt(jnp.abs(v))) for v in (jnp.diagonal(xx), yy))
     units = unit_x[:, None] * unit_x[None]
     cov, cross, var = lax.stop_gradient(
         (symmetric / units, xy / (unit_x[:, None] * unit_y[None]), yy / unit_y**2)
     )
-    p, eps = len(cov), epsilon(cov)
+    p, eps = len(cov), roundings * epsilon(cov)
     scale = jnp.sqrt(jnp.where(jnp.diagonal(cov) == 0, 1, jnp.abs(jnp.diagonal(cov))))
     scales = scale[:, None] * scale[None]
     factor = cholesky(cov)

@@ -118,7 +118,9 @@ def make_fit(
     """From coefficients `(L, p, q)` of the centred problem."""
     if intercept != "fit":
         centre_x, centre_y = jnp.zeros_like(centre_x), jnp.zeros_like(centre_y)
-    offsets = (centre_y[None] - apply(centre_x, coef)).sum(1)
+    at_centre = apply(centre_x, coef)
+    at_centre = at_centre if seen is None else graft(apply(centre_x, seen), at_centre)
+    offsets = (centre_y[None] - at_centre).sum(1)
     return Fit(
         coef.reshape(*grid, coef.shape[1], *targets),
         offsets.reshape(grid + targets),

@@ -76,7 +76,7 @@ def kfold_predict(
     tested = inputs["plan"].test[inputs["plan"].test >= 0]
     if len(np.unique(tested)) < len(tested):
         raise ValueError("folds test some row more than once, so it has no single prediction")
-    return loo_predict(X, y, lam, **options) if _is_loo(inputs) else _kfold_predict(**inputs)
+    return loo_predict(X, y, lam, **options) if _is_loo(inputs) else _kfold_predict(**inputs)[1]
 
 
 def _read(
@@ -137,7 +137,8 @@ def _kfold(
 @checked("per_target")
 def _kfold_predict(
     X: Problem | Design, y: Rows, lam: Array, per_target: bool, plan: FoldPlan
-) -> Array:
+) -> tuple[Array, Array]:
+    """First the sum over the tested rows, in which alone a NaN asks for a fallback."""
     (problem, columns, unit, total), (flat, grid) = _unfactored(X, y), flat_grid(lam, per_target)
     if plan.blocks is None and _refits(X, lam):
         held_out = over_refits(problem, columns, plan, flat, total, Refit.predict)[:, :, None]
@@ -146,4 +147,5 @@ def _kfold_predict(
     n = len(y.values)
     untested = jnp.full((n, *held_out.shape[2:]), jnp.nan, lam.dtype)
     predictions = untested.at[jnp.where(plan.test < 0, n, plan.test)].set(held_out, mode="drop")
-    return (predictions * unit[None, None]).swapaxes(0, 1).reshape(grid + y.values.shape)
+    tested = jnp.where((plan.test < 0)[..., None, None], 0, held_out).sum()
+    return tested, (predictions * unit[None, None]).swapaxes(0, 1).reshape(grid + y.values.shape)

@@ -1,7 +1,7 @@
 """Choose how to factor a problem, and factor it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -113,7 +113,8 @@ def regress(
     """Factor unless that is done."""
     if isinstance(source, Design) and source.basis.left is None:
         regression = regress(source.problem, y)
-        return regression._replace(design=replace(regression.design, total=source.total))
+        total = source.total + 0 * regression.design.total  # either may carry a NaN
+        return regression._replace(design=replace(regression.design, total=total))
     if isinstance(source, Design):
         stream, _, centre_y = source.problem.stream(y)
         return Regression(source, stream.y.whole(), centre_y, None)
@@ -178,4 +179,5 @@ def solve_once(
     def finally_by_basis() -> Attempt[Array]:
         return True, partial(jax.checkpoint(partial(by_basis, last)), *given)
 
-    return first_trusted([*(partial(attempt, route) for route in direct), finally_by_basis])
+    attempts: list[Callable[[], Attempt[Array]]] = [partial(attempt, route) for route in direct]
+    return first_trusted([*attempts, finally_by_basis])

@@ -38,7 +38,8 @@ def best_cells(test: Array, ps: tuple[int, ...], lams: Array, leading: int) -> B
     """`test` has `leading` axes for the draws and n, then those for p, λ and any targets."""
     shape = test.shape[:leading]
     flat = test.reshape(math.prod(shape), len(ps) * len(lams), -1).sum(2)
-    lowest = flat.min(1)
+    # A large `min` may drop NaN. Bad input spoils a whole draw or a whole λ, so one p shows it.
+    lowest = jnp.where(jnp.isnan(flat[:, : len(lams)]).any(1), jnp.nan, flat.min(1))
     # Two plain reductions are much faster on a CPU than one argmin.
     places = jnp.arange(flat.shape[1], dtype=jnp.int32)[None]
     place = jnp.where(flat == lowest[:, None], places, flat.shape[1] - 1).min(1)

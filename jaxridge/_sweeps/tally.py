@@ -189,6 +189,7 @@ def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
     flat, pivot, scale = values.reshape(len(values), -1), tally.pivot.ravel(), 1 / unit.ravel()
     deviations = (flat * scale[None] - (pivot * scale)[None]) * real.astype(flat.dtype)[:, None]
     sums = jnp.stack([deviations.sum(0), (deviations**2).sum(0)]).reshape(tally.sums.shape[1:])
+    spoilt = jnp.isnan(sums[0])  # a large `min` or `max` may drop NaN
     histogram = tally.histogram
     if histogram.size:
         # By cell and bin, since one int32 cannot index every bin of a large grid.
@@ -209,8 +210,8 @@ def add_draws(tally: Tally, values: Array, real: Array) -> Tally:
         histogram = counts.reshape(histogram.shape)
     return Tally(
         tally.count + real.sum(dtype=jnp.int32),
-        jnp.minimum(tally.min, values.min(0)),
-        largest,
+        jnp.where(spoilt, jnp.nan, jnp.minimum(tally.min, values.min(0))),
+        jnp.where(spoilt, jnp.nan, largest),
         tally.pivot,
         _add_exactly(_sums_in(unit, tally), sums),
         histogram,

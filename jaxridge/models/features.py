@@ -105,7 +105,7 @@ class Features:
     model of width p, so λ means the same at every p and the errors tend to those of a `Kernel`.
 
     Args:
-        model: Model model with d columns, such as a `Table` or `Linear`.
+        model: Any model with d columns, such as a `Table` or `Linear`.
         width: The number of features.
         activation: Applied to each entry. ReLU by default.
         by_width: Whether to scale by the width at all.

@@ -80,7 +80,7 @@ class Landscape(NamedTuple):
             return np.quantile(self._table(field, self.draws), q, axis=0)
         if "target" in self.result.dims:
             raise ValueError(
-                "a summary's quantiles cannot be summed over targets: use statistic='mean'"
+                "a summary's quantiles cannot be summed over targets: use statistic='mean', band=0"
             )
         return self._table(field.quantile(q), len(q))
 
@@ -135,6 +135,8 @@ class Line(NamedTuple):
         along = x if x in given else (free or ["p" if has_lam else "lam"])[0]
         if len(free) > 1 and x is None:
             raise ValueError(f"the result varies in {' and '.join(free)}: fix all of them but one")
+        if given[along] is not None and along != "lam" and len(getattr(cells, along + "s")) > 1:
+            raise ValueError(f"{along} is fixed, which leaves nothing to put on the axis")
         order = np.argsort(getattr(cells, along + "s"))
         row, column = (order if name == along else cells.place(name, given[name]) for name in "np")
         ns, ps = cells.ns[row], cells.ps[column]

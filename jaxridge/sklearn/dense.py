@@ -14,7 +14,7 @@ from jax import Array
 from sklearn.utils import assert_all_finite
 
 from jaxridge._core.blas import threads_for
-from jaxridge._core.checks import FLOAT32
+from jaxridge._core.checks import FLOAT32, poison
 from jaxridge._core.fallbacks import DEEPEST, compiles
 from jaxridge._core.host import aligned
 from jaxridge._data.arguments import flat_grid
@@ -41,7 +41,7 @@ from jaxridge._tuning.tune import tune
 
 # Data whose typical entry is within this many powers of two of 1 is not rescaled.
 _ORDINARY_EXPONENT = 40
-_SAMPLED_PER_AXIS = 16
+_SAMPLED_ROWS = 16
 # Compiling takes far longer than solving a table of up to this size. So it is padded to one of a
 # few shapes, which the folds of a cross-validation then share.
 _SMALL_TABLE = 2**17
@@ -78,10 +78,13 @@ class Solver(Protocol):
 
 
 def _in_own_unit(rows: np.ndarray) -> tuple[np.ndarray, float]:
-    steps = (slice(None, None, -(-size // _SAMPLED_PER_AXIS)) for size in rows.shape)
-    sizes = np.abs(rows[tuple(steps)])
-    sizes = np.sort(sizes[sizes > 0])
-    exponent = math.frexp(sizes[len(sizes) // 2])[1] if len(sizes) else 0
+    """Rescaled only as far as both its typical entry and a typical row's largest are extreme."""
+    few = np.abs(rows[:: -(-len(rows) // _SAMPLED_ROWS)])
+    exponents = []
+    for sizes in (few[:, :: -(-few.shape[1] // _SAMPLED_ROWS)], few.max(1)):
+        sizes = np.sort(sizes[sizes > 0])
+        exponents.append(math.frexp(sizes[len(sizes) // 2])[1] if len(sizes) else 0)
+    exponent = sorted([0, *exponents])[1]
     if abs(exponent) <= _ORDINARY_EXPONENT:
         return rows, 1.0
     return np.ldexp(rows, -exponent), 2.0**exponent
@@ -161,7 +164,9 @@ class Dense:
         return (np.asarray(predictions) + shift) * self.unit_y
 
     def _solution(self, fit: Fit) -> Solution:
-        coef = np.asarray(fit.coef)[..., : self.shape[1], :] * (self.unit_y / self.unit_x)
+        # A kernel's null space holds y/alpha, which only magnifies the rounding of K.
+        coef = np.reshape(fit.coef if fit.seen is None else fit.seen, fit.coef.shape)
+        coef = np.asarray(coef)[..., : self.shape[1], :] * (self.unit_y / self.unit_x)
         return Solution(coef, self._absolute(fit.intercept))
 
     def solve(self, alphas: np.ndarray, per_target: bool = False) -> Solution:
@@ -272,7 +277,8 @@ def _select(
         best = tune(partial(errors, by_target=per_target), start)
         return best.loss, best.lam, refit(best.lam, per_target=per_target)
     found = errors(lams, False)
-    if compiles(DEEPEST):  # until then, a NaN may be one that a fallback would mend
-        found = jnp.nan_to_num(found, nan=jnp.inf, posinf=jnp.inf)
+    # Until all fallbacks are compiled, a NaN may be one that they would mend.
+    sound = compiles(DEEPEST) | ~jnp.isnan(found).any()
+    found = jnp.nan_to_num(found, nan=jnp.inf, posinf=jnp.inf)
     place = jnp.argmin(found, axis=0)
-    return found.min(0), place, refit(lams[place], per_target=per_target)
+    return poison(found.min(0), sound), place, refit(lams[place], per_target=per_target)

@@ -134,7 +134,7 @@ class Selecting(LinearEstimator):
             alpha, self.best_score_ = grid[np.nanargmax(scores, 0)], np.nanmax(scores, 0)
             solution = solver.solve(alpha, per_target)
         self.alpha_ = np.asarray(alpha)[()]
-        if alphas is not None and self.alphas is not DEFAULT_ALPHAS:
+        if alphas is not None and not (is_classifier(self) and tuple(alphas) == DEFAULT_ALPHAS):
             _warn_at_edge(self.alpha_, alphas)
         return self._keep(solution, data)
 
@@ -176,7 +176,8 @@ class Selecting(LinearEstimator):
         train, test = split
         X = data.X[:, train] if get_tags(self).input_tags.pairwise else data.X
         model = copy.copy(self)
-        vars(model).pop("feature_names_in_", None)  # the scorer gets arrays
+        if hasattr(model, "feature_names_in_"):
+            del model.feature_names_in_  # the scorer gets arrays
         weights = None if data.weights is None else data.weights[train]
         part = Data(X[train], data.y[train], data.targets[train], weights)
         rows = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
@@ -15,6 +16,8 @@ from sklearn.model_selection import KFold
 from jaxridge._core.checks import require_values
 from jaxridge._data.checked import checked
 from jaxridge._data.penalty import Penalty
+from jaxridge._data.root import root_of_covariance
+from jaxridge._data.rows import centre_at
 from jaxridge._data.splits import Split
 from jaxridge._estimates.moments import Moments
 from jaxridge._estimates.population import training_design
@@ -77,8 +80,8 @@ class _Table(NamedTuple):
         return self._replace(X=self.X[rows], y=self.y[rows], weights=self.weights[rows])
 
     def means(self) -> tuple[np.ndarray, np.ndarray]:
-        shares = self.weights / self.weights.sum()
-        return shares @ self.X, shares @ self.y
+        total = self.weights.sum()
+        return self.weights @ self.X / total, self.weights @ self.y / total
 
     def unshifted(self, solution: Solution) -> Solution:
         return solution._replace(intercept=solution.intercept - self.shift @ solution.coef)
@@ -88,12 +91,21 @@ class _Table(NamedTuple):
 
     def moments(self) -> Moments:
         near = _Table.of(self.X, self.y, self.weights, centres=True)
-        shares, (mean_x, mean_y) = self.weights / self.weights.sum(), near.means()
-        weighted, y = near.X.multiply(shares[:, None]).T.tocsr(), self.y - mean_y
-        cov_x = (weighted @ near.X).toarray() - np.outer(mean_x, mean_x)
-        # The margin covers the rounding of an exact fit. No result reads var_y.
-        spreads = dict(cov_x=cov_x, cov_xy=weighted @ y, var_y=2 * shares @ y**2)
-        return Moments.from_covariance(mean_x=mean_x + near.shift, mean_y=mean_y, **spreads)
+        total, (mean_x, mean_y) = self.weights.sum(), near.means()
+        weighted, y = near.X.multiply(self.weights[:, None]).T.tocsr(), self.y - mean_y
+        xx = (weighted @ near.X).toarray() / total - np.outer(mean_x, mean_x)
+        # SciPy adds the rows one by one, so equal entries all round the same way.
+        roundings = np.array(1 + len(y) / 16)
+        return _from_sums(
+            x=mean_x + near.shift, y=mean_y, xx=xx, xy=weighted @ y / total, roundings=roundings
+        )
+
+
+@checked(spoil=lambda moments, _: moments, witness=lambda moments: moments.root.y)
+def _from_sums(x: Array, y: Array, xx: Array, xy: Array, roundings: Array) -> Moments:
+    """For fits alone, which do not read the variance of y."""
+    root = root_of_covariance(xx, xy, jnp.zeros_like(y), roundings)[0]
+    return Moments(jnp.ones_like(roundings), centre_at(x), centre_at(y), root, jnp.zeros_like(y))
 
 
 class _Wide:

@@ -13,7 +13,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import make_scorer, mean_absolute_error
 from sklearn.model_selection import GroupKFold, KFold, cross_val_predict, learning_curve
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxridge.sklearn import KernelRidgeCV, Ridge, RidgeClassifier, RidgeClassifierCV, RidgeCV
@@ -228,3 +228,27 @@ def test_estimators_pickled_by_an_earlier_release():
     model, rows, targets, predictions = stored[0]
     refitted = clone(model).fit(rows, targets).predict(rows)
     np.testing.assert_allclose(refitted, predictions, atol=1e-5, strict=True)
+
+
+def test_kernels_of_low_rank_or_with_tiny_entries():
+    rng = np.random.default_rng(1)
+    rows = rng.normal(size=(60, 4))
+    assert KernelRidgeCV().fit(rows, rows.sum(1)).score(rows, rows.sum(1)) == pytest.approx(1)
+    x = rng.uniform(0, 100, (200, 1))
+    model = KernelRidgeCV(kernel="rbf", gamma=0.5).fit(
+        x, np.sin(x[:, 0]) + 0.3 * rng.normal(size=200)
+    )
+    assert model.score(x, np.sin(x[:, 0])) > 0.9
+
+
+@pytest.mark.parametrize("weight", [1, 0.1])
+def test_many_rows_of_sparse_dummies(weight):
+    rng = np.random.default_rng(0)
+    rows = OneHotEncoder().fit_transform(rng.integers((3, 7, 100), size=(50_000, 3)))
+    targets, weights = (
+        rows @ rng.normal(size=110) + rng.normal(size=50_000),
+        np.full(50_000, weight),
+    )
+    dense = rows.toarray()
+    expected = np.linalg.lstsq(dense - dense.mean(0), targets - targets.mean(), 1e-9)[0]
+    np.testing.assert_allclose(Ridge(0).fit(rows, targets, weights).coef_, expected, atol=1e-8)

@@ -82,3 +82,12 @@ def test_a_first_call_compiles_few_fusions(name, most):
         lowered = jax.jit(lambda X: getattr(ridge, name)(X, X[:, 0], 0.1, **options)).lower(X)
     assert "svd" not in lowered.as_text() and "gesdd" not in lowered.as_text()
     assert lowered.compile().as_text().count(" fusion(") <= most
+
+
+def test_the_design_in_a_result_falls_back_too():
+    X = GAUSSIAN.astype("float32")
+    X[:, 1] = X[:, 0] + 1e-3 * X[:, 1]
+    y = 1000 * (X[:, 1] - X[:, 0])
+    design = ridge.posterior(X, y, 1e-9, noise_var=1.0).design
+    expected = oracle.parts(X.astype(float), 1e-9)[0] @ y
+    np.testing.assert_allclose(ridge.fit(design, y, 1e-9).coef, expected, atol=0.2)

@@ -176,3 +176,10 @@ def test_blas_has_its_threads_between_chunks():
         assert threads() == {2}
         first.close(), second.close()
         assert threads() == {2}
+
+
+def test_a_nan_draw_has_no_best_cell_however_large_the_grid():
+    model = ridge.models.Linear(jnp.ones(10), 0.1)
+    result = ridge.sweep(KEY, model, n=5, ps=range(1, 11), lams=np.logspace(-1, 1, 30), draws=100)
+    spoilt = jax.tree.map(lambda x: x.at[7].set(jnp.nan), result)
+    assert np.flatnonzero(np.isnan(spoilt.best(result.lams).test)).tolist() == [7]
