@@ -163,9 +163,10 @@ class PrimalDesign(Design):
         return diagonal_of(self.pencil(maps, a), right, right)
 
 
-def _logdet_slope(gamma: Array) -> Array:
+def _logdet_slope(rows: Array) -> Array:
     """2 Γ⁺ᵀ. The pseudo-inverse is the least-squares fit to the identity."""
-    rows = pad_to(gamma, gamma.shape[1])
+    if len(rows) < rows.shape[1]:
+        return _logdet_slope(rows.T).T
     stream = Stream(LazyRows(rows), LazyRows(rows[:, :0]), None)
     route = partial(primal_from_rows, svd_basis, False, epsilon(rows))
     (basis, _), _ = in_double(route, stream, Penalty())
@@ -173,7 +174,7 @@ def _logdet_slope(gamma: Array) -> Array:
     design = PrimalDesign(problem, basis, basis.alive[0], basis.alive[0])
     maps = design.maps()
     pencil = design.pencil(maps, jnp.zeros((1, 1, 1), rows.dtype))
-    return 2 * pencil.between(maps.right, maps.weighted.T)[0].T[: len(gamma)]
+    return 2 * pencil.between(maps.right, maps.weighted.T)[0].T
 
 
 @jax.custom_jvp
