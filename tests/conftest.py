@@ -15,6 +15,15 @@ from jaxridge._sweeps.running import devices as _devices
 threadpool_limits(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in (item for item in items if item.get_closest_marker("sampled")):
+        if item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

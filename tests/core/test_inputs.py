@@ -81,6 +81,7 @@ def test_bad_input(message):
         BAD[message]()
 
 
+@pytest.mark.slow
 def test_under_a_trace_bad_values_spoil_their_own_problem_alone():
     designs, lams = np.stack([X, NAN, X, X]), np.array([1, 1, -1, 1.0])
     noise, test = np.array([1, 1, 1, -1.0]), population()
@@ -115,6 +116,7 @@ def test_ordinary_input_gives_the_clean_result():
         np.testing.assert_allclose(coef, clean, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_labelled_and_forward_folds(x64):
     import oracle
     from sklearn.model_selection import TimeSeriesSplit

@@ -50,6 +50,7 @@ CONSTANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLOSURES)
 def test_arrays_that_a_function_closes_over_are_arguments(name):
     first, second = (CLOSURES[name](a) for a in (X + 2, X**2 - X))

@@ -52,6 +52,7 @@ def test_empty_moments_are_named_as_the_cause():
         ridge.errors(ROWS, TARGETS, 0.1, noise_var=1, test=ridge.Moments.empty(3))
 
 
+@pytest.mark.slow
 def test_designs_sharded_over_explicit_axes():
     script = """
 import jax, numpy as np

@@ -95,6 +95,7 @@ def test_every_public_function_is_listed():
     assert functions - set(CALLS) == {"forward_splits", "sweep_chunks"}  # these run on the host
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_products_are_at_full_precision_on_cuda(name):
     text = for_cuda(CALLS[name], *(x.astype("float32") for x in data(90, 40)))
@@ -105,6 +106,7 @@ def test_products_are_at_full_precision_on_cuda(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "P"), [(20, 20), (100, 64), (400, 256), (64, 256)])
 def test_the_hot_path_has_only_batched_solver_calls_on_cuda(n, P, monkeypatch):
     from jaxridge._sweeps.cells import find_cells
@@ -160,6 +162,7 @@ def test_many_batched_factorisations_at_once_do_not_hang():
     np.testing.assert_allclose(dofs, 40, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(200, 50), (30, 60)], ids=["tall", "wide"])
 @pytest.mark.parametrize("split", ["X", "y", "lam", "weights"])
 def test_any_one_argument_may_differ_between_devices(split, shape):

@@ -47,6 +47,7 @@ def traced(X, y, noise, weights):
     return coef, errors.train, errors.variance, errors.noise, ridge.loo(design, y, LAM)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from([("wide", np.float32), ("tall", np.float64)]),
@@ -75,6 +76,7 @@ def test_any_placeholders_in_any_rows(kind, placeholders, more):
             assert_close(ours, theirs, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_derivatives_in_float32(name):
     X, y, weights = data(SHAPES[name], np.float32)
@@ -99,6 +101,7 @@ def test_derivatives_in_float32(name):
             assert_close(actual, wanted, np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lam", "factored"), [(LAM, False), ([LAM], False), ([LAM, 1], True)])
 def test_folds_predict_an_absent_row_from_its_own_x(lam, factored):
     X, y, weights = data(SHAPES["wide"], np.float32)
@@ -124,6 +127,7 @@ def test_placeholders_do_not_move_the_origin_of_float64_data():
     assert_close(jax.jit(coef)(weights), expected, np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [3, 300], ids=["square", "kept rows"])
 def test_a_batch_of_mere_padding_is_empty(p):
     X, y, weights = data((24, p), np.float32)
@@ -146,6 +150,7 @@ def test_a_counted_row_is_still_checked():
         Ridge().fit(X, y, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Ridge(2.0), RidgeCV([2.0]), RidgeCV([2.0], cv=3)], ids=repr)
 def test_estimators_with_placeholders_and_float64_targets_beside_float32_features(model):
     X, y, weights = data((24, 60), np.float32)

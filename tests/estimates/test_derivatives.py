@@ -125,6 +125,7 @@ def random_direction(arrays):
     return jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape)), arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "kind"),
     [(fits, kind) for kind in ("orthonormal", "gram", "gram-wide", "wide-free")]
@@ -139,6 +140,7 @@ def test_first_and_second_derivatives(function, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wide-dead", "differences", "wide-free"])
 def test_derivatives_of_gcv_and_reml(kind):
     X, _, options = problem(kind)
@@ -163,6 +165,7 @@ def test_derivatives_of_gcv_and_reml(kind):
     assert_same_derivatives(pair, arrays, random_direction(arrays))
 
 
+@pytest.mark.slow
 def test_finite_differences_down_to_a_models_parameters():
     @jax.jit
     def risk(parameters):
@@ -196,6 +199,7 @@ def test_a_singular_test_covariance_has_the_derivative_of_the_printed_formula():
     )
 
 
+@pytest.mark.slow
 def test_matrices_of_a_very_tall_design():
     X, _, _ = problem("gram")
     arrays = dict(
@@ -211,6 +215,7 @@ def test_matrices_of_a_very_tall_design():
     assert_same_derivatives(pair, arrays, random_direction(arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [1, 30], ids=["through the rows", "through a Cholesky factor"])
 def test_posterior_draws_are_smooth_for_a_fixed_key(draws):
     X, y, _ = problem("tall-dead")

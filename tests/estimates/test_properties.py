@@ -33,6 +33,7 @@ def problems(draw):
     return X.astype(dtype), rng.normal(size=n).astype(dtype), dtype(lam), weights.astype(dtype)
 
 
+@pytest.mark.slow
 @seeded
 @given(problems())
 def test_fit(problem):
@@ -48,6 +49,7 @@ def test_fit(problem):
     )
 
 
+@pytest.mark.slow
 @seeded
 @given(problems())
 def test_errors(problem):
@@ -95,6 +97,7 @@ def assert_near(actual, expected, tolerance):
     assert gap <= tolerance * np.abs(expected).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", EDGES, ids=str)
 @settings(seeded, max_examples=40)
 @given(st.data())
@@ -105,6 +108,7 @@ def test_every_route_to_a_fit_agrees_in_any_units(shape, data):
     assert_near(ridge.Moments.from_samples(A, b, weights=w).fit(penalty).coef, expected, 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(33, 7), (139, 12), (9, 9)], ids=str)
 @settings(seeded, max_examples=40)
 @given(st.data())
@@ -114,6 +118,7 @@ def test_folds_are_refits_in_any_units(shape, data):
     assert_near(ridge.kfold(A, b, penalty, folds=4, weights=w), expected * unit_y**2, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(33, 7), (9, 9)], ids=str)
 @settings(seeded, max_examples=30)
 @given(st.data())
@@ -183,6 +188,7 @@ def test_a_new_float64_row_keeps_its_digits_beside_outliers():
     assert_near(jax.jit(lambda fit: fit.predict(new))(fit)[0], expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_streaming_ill_conditioned_states_in_float32():
     """A slow linear reservoir, whose states have a condition number above 1e7."""
     rng = np.random.default_rng(0)
@@ -219,6 +225,7 @@ def test_moments_of_very_wide_rows_merge_without_a_square_matrix(x64):
     np.testing.assert_allclose(moments.fit(0.1).coef, ridge.fit(X, y, 0.1).coef, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "p"), [(2100, 330), (330, 700)])
 @pytest.mark.parametrize("shared", [0, 4, 300], ids=["gram", "refined", "spectral"])
 def test_large_single_fits_in_float32_however_correlated(n, p, shared):

@@ -36,6 +36,7 @@ def check(dtype, actual, expected):
     )
 
 
+@pytest.mark.sampled
 @cases("tall-dead wide-dead wide-none differences wide-free gram-dead", "wide-drop gram gram-wide")
 def test_fit_and_matrices(case, dtype):
     X, y, options = case
@@ -56,6 +57,7 @@ def test_fit_and_matrices(case, dtype):
     check(dtype, ridge.fit(X, y, LAMS[0], **options).coef, G[0] @ y)
 
 
+@pytest.mark.sampled
 @cases("tall-dead wide-dead wide-drop wide-none differences gram", "square wide gram-dead")
 def test_errors(case, dtype):
     X, mean, options = case
@@ -75,6 +77,7 @@ def test_errors(case, dtype):
         check(dtype, ridge.error_spread(X, mean, LAMS[lams], **given), spread)
 
 
+@pytest.mark.sampled
 @cases("tall-dead wide-dead wide-drop differences wide-free", "square gram-wide")
 def test_scores(case, dtype):
     X, y, options = case
@@ -93,6 +96,7 @@ def test_scores(case, dtype):
     check(dtype, ridge.reml_noise_var(design, y, LAMS), variance)
 
 
+@pytest.mark.sampled
 @cases("long wide-dead differences wide-free", "gram")
 def test_kfold(case, dtype):
     X, y, options = case
@@ -100,6 +104,7 @@ def test_kfold(case, dtype):
     check(dtype, ridge.kfold(X, y, LAMS, folds=3, **options), [score for score, _ in refits])
 
 
+@pytest.mark.sampled
 @cases("gram gram-dead gram-none gram-wide")
 def test_kfold_at_one_lam(case, dtype):
     X, y, options = case
@@ -108,6 +113,7 @@ def test_kfold_at_one_lam(case, dtype):
     check(dtype, ridge.kfold_predict(X, y, 0.3, folds=3, **options), predictions)
 
 
+@pytest.mark.sampled
 @cases("tall-dead wide-none differences", "gram")
 def test_moments_fit_equals_the_fit_to_their_rows(case, dtype):
     X, y, options = case
@@ -131,6 +137,7 @@ def test_moments_fit_equals_the_fit_to_their_rows(case, dtype):
     )
 
 
+@pytest.mark.sampled
 @cases("wide-dead differences wide-drop gram")
 def test_distribution_posterior_and_virtual_samples(case, dtype):
     X, y, options = case

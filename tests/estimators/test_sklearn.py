@@ -27,6 +27,7 @@ Y, WEIGHTS, ALPHAS = np.c_[y, np.sin(y)], np.arange(442) % 3 + 0.5, np.logspace(
 GRID = 0.1, 1.0, 10.0
 
 
+@pytest.mark.slow
 @parametrize_with_checks(
     [
         Ridge(),
@@ -61,6 +62,7 @@ def test_ridge_matches_in_float64_with_the_flag_off(targets, alpha, fit_intercep
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_target", [False, True])
 def test_leave_one_out_matches(per_target):
     ours, theirs = (
@@ -70,6 +72,7 @@ def test_leave_one_out_matches(per_target):
     assert_same(ours, theirs, "alpha_", "best_score_")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cv", [None, KFold(4, shuffle=True, random_state=0)], ids=["loo", "folds"])
 def test_without_a_grid_each_target_gets_its_continuous_optimum(cv):
     targets = np.c_[y, y + 150 * np.sin(y)]
@@ -118,6 +121,7 @@ def test_scorers_and_stored_results(options):
     assert_same(ours, theirs, "alpha_", "best_score_", *["cv_results_"] * ("cv" not in options))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("classes", "options"),
     [(2, {}), (3, {}), (3, dict(scoring="accuracy")), (2, dict(cv=3))],
@@ -170,6 +174,7 @@ def test_kernel_ridge(cv):
     np.testing.assert_allclose(ours.predict(X[60:]), best.predict(X[60:]), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(300, 40), (40, 300)])
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_sparse_rows_give_what_dense_ones_do(shape, fit_intercept, monkeypatch):
@@ -200,6 +205,7 @@ def test_the_folds_of_a_small_table_share_their_code(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Ridge(1e-12), RidgeCV([1e-12])], ids=repr)
 def test_float32_near_alpha_zero(model):
     rng = np.random.default_rng(0)
@@ -208,6 +214,7 @@ def test_float32_near_alpha_zero(model):
     np.testing.assert_allclose(model.fit(rows, targets).coef_, exact, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_folds_of_a_wide_design(fit_intercept):
     rng = np.random.default_rng(0)
@@ -230,6 +237,7 @@ def test_estimators_pickled_by_an_earlier_release():
     np.testing.assert_allclose(refitted, predictions, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 def test_kernels_of_low_rank_or_with_tiny_entries():
     rng = np.random.default_rng(1)
     rows = rng.normal(size=(60, 4))
@@ -241,6 +249,7 @@ def test_kernels_of_low_rank_or_with_tiny_entries():
     assert model.score(x, np.sin(x[:, 0])) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [1, 0.1])
 def test_many_rows_of_sparse_dummies(weight):
     rng = np.random.default_rng(0)

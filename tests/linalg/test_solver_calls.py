@@ -42,6 +42,7 @@ def fits(X, y):
     return ridge.fit(X, y, 0.1).coef, ridge.loo(X, y, 0.1)
 
 
+@pytest.mark.slow
 def test_a_gpu_takes_its_batched_svd():
     text = lowered(jax.vmap(fits), "cuda", (7, 300, 30), (7, 300))
     assert {name for name, *_ in solver_calls(text) if "svd" in name} == {"cusolver_gesvdj_ffi"}

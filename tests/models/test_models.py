@@ -25,6 +25,7 @@ def bell(x):
     return jnp.exp(-x * x / 2)
 
 
+@pytest.mark.slow
 def test_functions_are_read_at_every_call():
     def f(x):
         return jnp.sin(k * x)
@@ -57,6 +58,7 @@ def test_new_functions_compile_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(exponent=st.floats(-30, 30), normal=st.booleans())
 def test_polynomials_do_not_depend_on_the_units_of_xi(exponent, normal):
@@ -84,6 +86,7 @@ def test_a_very_high_power():
     close(model.features([1.375])[0, -1], want, np.float32, scale=3)
 
 
+@pytest.mark.slow
 def test_more_terms_than_the_first_panels_resolve(dtype):
     def basis(x):
         return jnp.cos(np.pi * (x[:, None] + 1) / 2 * np.arange(100, 401, 100, dtype)[None])
@@ -101,12 +104,14 @@ VARIANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANCES)
 def test_rough_functions(name, dtype):
     f, want = VARIANCES[name]
     close(models.Polynomial(f, 3, 0.1).moments().var_y, want, dtype)
 
 
+@pytest.mark.slow
 def test_a_wide_test_support(dtype):
     model = models.Polynomial(jnp.sin, 3, 0.1)
     want = 0.5 - np.sin(4000) / 8000
@@ -114,6 +119,7 @@ def test_a_wide_test_support(dtype):
     close(jax.jit(lambda: model.moments((-2000, 2000)).var_y)(), want, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reach", [1e3, 1e6])
 def test_a_narrow_density(reach, dtype):
     density = models.Density(lambda x: bell(x - 30), -reach, reach)
@@ -168,6 +174,7 @@ def sample_and_moments_about(model, origin_x, origin_y):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(exponent=st.floats(3, 9.5), table=st.booleans())
 def test_an_offset_costs_nothing(exponent, table):

@@ -33,6 +33,7 @@ def test_replacement_keeps_the_draws_of_the_first_release():
     assert rows_of(Table(X, Y, replace=True).sample(KEY, 6)[2]).tolist() == [22, 25, 10, 0, 26, 26]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [8, 60])
 def test_features_are_scaled_as_a_model_of_each_width(width, x64):
     model, ps = Features(Table(X, Y, 0.1), width, jnp.tanh), [3, width]

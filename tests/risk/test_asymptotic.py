@@ -7,6 +7,7 @@ import jaxridge as ridge
 from jaxridge.models import Linear
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("p", [40, 200, 400])
 def test_the_ridgeless_limit_of_isotropic_features(p, dtype):
     """Theorem 1 of Hastie, Montanari, Rosset and Tibshirani (2022)."""
@@ -18,6 +19,7 @@ def test_the_ridgeless_limit_of_isotropic_features(p, dtype):
     np.testing.assert_allclose([found.bias2, found.variance, found.train], expected, 2e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_it_diverges_at_interpolation_and_tunes_to_the_known_optimum():
     moments = Linear(jnp.full(50, 2 / 50**0.5), 0.5).moments()
     assert ridge.asymptotic_errors(moments, 0, n=51).test == np.inf
@@ -37,6 +39,7 @@ def populations(p):
     return coef, train, test
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", ["fit", "drop", "none"])
 def test_against_a_sweep_with_a_shifted_population_and_omitted_columns(intercept):
     coef, train, test = populations(250)
@@ -51,6 +54,7 @@ def test_against_a_sweep_with_a_shifted_population_and_omitted_columns(intercept
         np.testing.assert_array_less(abs(getattr(limit, name) - draws.mean(0)), allowed, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", ["drop", "none"])
 def test_diagonal_moments_are_the_dense_ones(intercept, x64):
     coef, train, test = populations(260)
@@ -76,6 +80,7 @@ def test_diagonal_moments_are_the_dense_ones(intercept, x64):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-7, 1e-9), diagonal, dense)
 
 
+@pytest.mark.slow
 def test_derivatives_match_differences(x64):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 6)), rng.normal(size=(30, 2))

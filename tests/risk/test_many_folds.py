@@ -42,6 +42,7 @@ def refits(X, y, lam, splits, **options):
     return score, predictions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LABELS)
 def test_scores(name, x64):
     (X, y), weights = data(), np.arange(N) % 7.0
@@ -51,6 +52,7 @@ def test_scores(name, x64):
     np.testing.assert_allclose(scores, expected, rtol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("p", "intercept"), [(3, "none"), (9, "fit")])
 def test_predictions_at_one_lam_with_rows_that_are_never_tested(p, intercept, dtype):
     (X, y), splits = data(p, dtype), splits_of(LABELS["skewed"])[:-2]
@@ -59,6 +61,7 @@ def test_predictions_at_one_lam_with_rows_that_are_never_tested(p, intercept, dt
     np.testing.assert_allclose(predictions, expected, atol=200 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "p", "count", "lam"),
     [(N, 3, 110, LAMS), (N, 3, 4, LAMS), (N, 9, 4, 0.1), (23, 40, 4, LAMS), (23, 40, 4, 0.1)],
@@ -75,6 +78,7 @@ def test_an_outlier_costs_the_fit_without_it_nothing(n, p, count, lam, row):
     np.testing.assert_allclose(np.atleast_2d(predictions)[0, beside], expected[beside], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_derivatives(x64):
     (X, y), labels = data(), LABELS["skewed"]
     at = X, y, np.float64(0.1), np.arange(N) % 7.0
@@ -96,6 +100,7 @@ def test_a_splitter_of_many_groups():
     assert -model.best_score_ == pytest.approx(refits(X, y, 0.01, splits_of(labels))[0], rel=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lam", "first"), [(0.1, 0), (LAMS, 5000)], ids=["even", "skewed"])
 def test_memory_follows_the_data(lam, first):
     X, labels = jnp.zeros((50_000, 10), "float32"), np.maximum(np.arange(50_000) // 5, first)

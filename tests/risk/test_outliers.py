@@ -72,6 +72,7 @@ def held_out(X, Y, lams, weights):
     return ridge.loo_predict(X, Y, lams, weights=weights)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "kind"), [(TALL, "float32"), (WIDE, "float32"), (TALL, "float64")]
 )
@@ -91,6 +92,7 @@ def test_predictions_are_those_of_refits(shape, kind, drawn):
         assert (np.abs(ours - expected) / reach).max() < 3000 * np.finfo(kind).eps
 
 
+@pytest.mark.slow
 def test_an_eager_call_meets_an_outlier_after_ordinary_data():
     for where, value in [((7, 0), 0), ((7, 0), 50), ((9, 1), -9999), ((7, 0), 1e9)]:
         X, Y = (x.astype("float32") for x in data(TALL))
@@ -101,6 +103,7 @@ def test_an_eager_call_meets_an_outlier_after_ordinary_data():
     np.testing.assert_allclose(ridge.loo(X, Y, 0.1), refit_score(X, Y, 0.1), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -125,6 +128,7 @@ def test_scores_and_their_slopes_with_a_penalty_for_each_target(shape, options):
         assert slopes[target].item() == approx((high - low) / 0.002 / lam, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_batch_in_which_few_rows_or_all_have_high_leverage():
     X, Y = (x.astype("float32") for x in data(WIDE))
     batch = np.stack([X, X, X])
@@ -142,6 +146,7 @@ def test_an_absent_row_without_features_has_no_prediction():
     np.testing.assert_allclose(found[1:], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_scores_do_not_depend_on_units(shape):
     @jax.jit
@@ -161,6 +166,7 @@ def test_scores_do_not_depend_on_units(shape):
             np.testing.assert_allclose(in_units(*units), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_factored_design_gets_past_a_huge_entry(shape, weighted):

@@ -26,6 +26,7 @@ def printed(rows, lam):
     return X, A, R, R @ X @ A @ X.T
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("n", [12, 3])
 def test_theorems_2_3_and_3_1_and_3_3_as_printed(n):
     rng = np.random.default_rng(0)
@@ -84,6 +85,7 @@ def test_against_simulated_scikit_learn_refits():
     assert ridge.error_spread(X, mean, 0.2, **given).item() == approx(test.std(), rel=1e-2)
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_samples_follow_a_singular_law():
     X, mean, _ = problem("wide")
     F, cov = np.c_[mean, -mean, mean**2], np.array([[1, 0.5, 1], [0.5, 2, 0.5], [1, 0.5, 1]])
@@ -101,6 +103,7 @@ def test_intervals_cover_and_samples_follow_a_singular_law():
     )
 
 
+@pytest.mark.slow
 def test_the_selected_draw_of_section_3_4():
     model = models.Polynomial(lambda xi: jnp.exp(xi) - math.sinh(1), 20, 0.09)
     xi = np.random.default_rng(0).uniform(-1, 1, (4000, 20))[284]
@@ -114,6 +117,7 @@ def test_the_selected_draw_of_section_3_4():
         assert (grid.train[0, p - 1].item(), grid.test[0, p - 1].item()) == approx(values, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

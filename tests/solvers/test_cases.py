@@ -24,6 +24,7 @@ def test_a_large_offset_in_float32():
     )
 
 
+@pytest.mark.slow
 def test_float64_data_is_centred_before_it_is_rounded():
     X, y = data()
     expected = ridge.fit(X, y, 0.05).predict(X)
@@ -44,6 +45,7 @@ def test_columns_of_very_different_scale(dtype):
     ] == approx(1.094485, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_many_columns_of_very_different_scale_in_float32():
     X, y = data(200, 60)
     scales = 10.0 ** np.random.default_rng(1).uniform(-5, 5, 60)
@@ -91,6 +93,7 @@ def test_weights_count_rows():
     assert (fit.coef.item(), fit.intercept.item()) == approx((2 / 13, 51 / 26))
 
 
+@pytest.mark.slow
 def test_leave_one_out_down_to_zero(dtype):
     for (X, y), a, expected in [
         (data(8, 12), 0, 6.493738),
@@ -102,6 +105,7 @@ def test_leave_one_out_down_to_zero(dtype):
         assert score.item() == approx(expected, rel=1e-6 if dtype is np.float64 else 1e-3)
 
 
+@pytest.mark.slow
 def test_leave_one_out_of_a_row_that_alone_sets_a_column():
     X, y = data()
     X[:, 4] = np.arange(20) == 3
@@ -140,6 +144,7 @@ def test_dead_and_duplicate_relu_units():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(50_000, 10), (1_000_000, 1), (10, 50_000)])
 def test_memory_follows_the_data(shape):
     def everything(X, y, weights):
@@ -153,6 +158,7 @@ def test_memory_follows_the_data(shape):
     )
 
 
+@pytest.mark.slow
 def test_equal_lengths_are_not_guessed_from():
     X, Y, lams = data(4, 4)[0], data(4, 4)[0] ** 2, np.array([0.1, 1, 2, 3])
     grid, own = ridge.fit(X, Y, lams), ridge.fit(X, Y, lams, per_target=True)
@@ -174,6 +180,7 @@ def test_the_condition_number_warns_where_float32_fails():
     assert read(X.astype("float32"), 0.05) < 10 and read(X.astype("float32"), 0.0) == np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "p"), [(5000, 4), (300_000, 3), (20_000, 200)])
 def test_a_full_set_of_dummy_variables(n, p):
     """Rounding on repeated values adds up, and must not make the null direction pass for data."""

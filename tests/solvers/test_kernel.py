@@ -32,6 +32,7 @@ def problem(name):
     return X, new, np.sin(X.sum(1)), np.sin(new.sum(1)), options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_linear_kernel_is_its_design(name, dtype):
     (X, new, y, truth, options), lams = problem(name), np.array([1e-7, 0.01, 1])
@@ -43,6 +44,7 @@ def test_a_linear_kernel_is_its_design(name, dtype):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 10, err_msg=str(place))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tall", "wide"])
 def test_derivatives_through_a_linear_kernel(name, x64):
     X, new, y, truth, options = problem(name)
@@ -66,6 +68,7 @@ X1 = np.linspace(-3, 3, 60)
 Y1 = np.sin(2 * X1) + 0.1 * RNG.normal(size=60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lam", [1e-3, [1e-3], [1e-3, 1]], ids=["one", "list", "grid"])
 def test_a_gaussian_kernel_matches_scikit_learn(lam, dtype):
     K, new = np.asarray(gaussian(X1, X1)), np.asarray(gaussian(X1[:5] + 0.03, X1))
@@ -80,6 +83,7 @@ def test_a_gaussian_kernel_matches_scikit_learn(lam, dtype):
     )
 
 
+@pytest.mark.slow
 def test_a_length_scale_is_tuned_with_lam(x64):
     def score(x):
         return ridge.loo(ridge.Kernel(gaussian(X1, X1, x["length"])), Y1, x["lam"])
@@ -90,6 +94,7 @@ def test_a_length_scale_is_tuned_with_lam(x64):
     assert best.converged and best.loss <= min(others)
 
 
+@pytest.mark.slow
 def test_refusals_and_absent_rows():
     K = np.asarray(gaussian(X1, X1), float)
     for bad in (K - 0.5, -K, np.triu(K)):
@@ -107,6 +112,7 @@ def test_refusals_and_absent_rows():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", ["fit", "drop"])
 def test_folds_of_hundreds_of_rows_match_refits(intercept, dtype):
     rng, lams = np.random.default_rng(2), np.array([1e-3, 1])
@@ -125,6 +131,7 @@ def test_folds_of_hundreds_of_rows_match_refits(intercept, dtype):
         np.testing.assert_allclose(found, expected, rtol=2e-5 if dtype is np.float32 else 1e-9)
 
 
+@pytest.mark.slow
 def test_such_folds_have_derivatives_and_reach_lam_zero(x64):
     rng = np.random.default_rng(2)
     X, y = rng.normal(size=(256, 5)), rng.normal(size=256)

@@ -51,6 +51,7 @@ def case(request, dtype):
     return Case(request.param, dtype)
 
 
+@pytest.mark.slow
 def test_one_lam(case):
     X, y, lam, (G, Xc, fitted) = case.X, case.y, LAMS[0], case.solve(LAMS[0])
     case.check(ridge.fit(X, y, lam, **case.options).predict(X), fitted)
@@ -68,6 +69,7 @@ def test_one_lam(case):
     case.check(errors.train, case.mean_square(fitted) + 1 + energy)
 
 
+@pytest.mark.slow
 def test_a_grid(case):
     expected = []
     for G, Xc, fitted in map(case.solve, LAMS):
@@ -76,6 +78,7 @@ def test_a_grid(case):
     case.check(ridge.gcv(case.X, case.y, LAMS, **case.options), expected)
 
 
+@pytest.mark.slow
 def test_folds_at_one_lam(case):
     folds = np.arange(N) * 5 // N
     fits = np.array([case.solve(LAMS[0], case.w * (folds != i))[2] for i in range(5)])
@@ -85,6 +88,7 @@ def test_folds_at_one_lam(case):
     case.check(ridge.kfold_predict(**given), expected)
 
 
+@pytest.mark.slow
 def test_tiny_residuals_keep_their_digits(dtype):
     case = Case("nearly exact", dtype)
     squares = case.mean_square(case.solve(0.0)[2])
@@ -107,6 +111,7 @@ def test_many_targets(x64):
     np.testing.assert_allclose(ridge.fit(X, Y, LAMS[0]).coef, coef[0], atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, np.ones(600, "float32")], ids=["plain", "weighted"])
 def test_an_outlier_costs_no_more_in_the_first_row(weights):
     rng = np.random.default_rng(1)

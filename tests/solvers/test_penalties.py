@@ -57,6 +57,7 @@ def textbook(X, y, gamma, weights, rank, xp=np):
     )
 
 
+@pytest.mark.slow
 def test_free_and_nearly_free_columns_of_a_wide_design(dtype):
     traced = jax.jit(ours)
 
@@ -71,6 +72,7 @@ def test_free_and_nearly_free_columns_of_a_wide_design(dtype):
     check()
 
 
+@pytest.mark.slow
 def test_derivatives_beside_free_columns_in_float32():
     def slopes(function):
         return lambda at, direction: jax.jvp(function, at, direction)[1]
@@ -89,6 +91,7 @@ def test_derivatives_beside_free_columns_in_float32():
         assert_close(traced(*jax.tree.map(np.float32, (at, direction))), expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free", [3, 25], ids=["dummies", "more than rows"])
 def test_undetermined_free_columns_get_the_smallest_coefficients(free):
     X, y, gamma, _ = wide(0)
@@ -105,6 +108,7 @@ def sizes_in(jaxpr):
         yield from sizes_in(inner)
 
 
+@pytest.mark.slow
 def test_a_free_column_costs_no_square_of_the_columns():
     n, p = 100, 20_000
 
@@ -122,6 +126,7 @@ def test_a_free_column_costs_no_square_of_the_columns():
     assert max(sizes_in(jax.make_jaxpr(total)(*shapes).jaxpr)) <= 8 * n * p
 
 
+@pytest.mark.slow
 def test_the_design_in_a_result_serves_every_lam():
     X, y, options = problem("gram")
     lams = np.array([0.01, 100.0])
@@ -132,6 +137,7 @@ def test_the_design_in_a_result_serves_every_lam():
         assert_close(vars(ridge.fit(design, y, lams)), dict(coef=expected), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_gradient_over_many_lams_is_small_and_right():
     X, y, _ = problem("gram")
     lams, rows = np.logspace(-2, 1, 20_000), population_rows(X.shape[1])
@@ -167,6 +173,7 @@ def summaries(X, y, lam, gamma, noise):
     return squares, plain, ridge.estimator_distribution(design, y, lam, noise_cov=noise).std
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gram-none", "wide-free"])
 def test_results_do_not_depend_on_units(kind):
     X, y, options = problem(kind)

@@ -20,6 +20,7 @@ DIGITS_OF_QR = dict(
 )  # fmt: skip
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DIGITS_OF_QR)
 def test_nist(name):
     text = (DATA / "nist" / f"{name}.dat").read_text()

@@ -28,6 +28,7 @@ def by_qr(X, y, a, dtype):
     return scipy.linalg.solve_triangular(R, Q[: len(X)].T @ (y - y.mean()).astype(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "p"), SHAPES)
 @seeded
 @given(st.sampled_from([1e-3, 1e-4, 2e-5, 7e-6]), st.sampled_from([0, 0.02, 1]), st.integers(0, 99))
@@ -40,6 +41,7 @@ def test_smooth_spectra_are_fitted_as_well_as_by_qr(n, p, faint, damping, seed):
     assert ours < 1.04 * max(best, of_qr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "p"), SHAPES)
 @seeded
 @given(st.sampled_from(["product", "columns", "rows"]), st.integers(0, 3), st.integers(0, 99))
@@ -64,6 +66,7 @@ def test_a_near_duplicate_is_told_from_a_duplicate():
     assert np.std(np.asarray(fit.predict(X)[0]) - X[:, 2] - faint) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(16, 6), (100, 30)])
 @pytest.mark.parametrize("unit", [1e4, 1e8, 1e14])
 def test_least_squares_ignores_the_unit_of_each_column(shape, unit):

@@ -17,6 +17,7 @@ def route_of(design):
     return Route(int(design.route))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["gram", "gram-wide"])
 @pytest.mark.parametrize("route", [Route.GRAM, Route.DOUBLE_GRAM, Route.SVD], ids=lambda x: x.name)
 def test_a_basis_makes_the_problem_diagonal(route, kind):
@@ -36,6 +37,7 @@ def test_a_basis_makes_the_problem_diagonal(route, kind):
         np.testing.assert_allclose(product, np.eye(alive.sum()), atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gram-dead", "gram-wide"])
 @pytest.mark.parametrize("route", [Route.CHOLESKY, Route.DOUBLE_CHOLESKY], ids=lambda x: x.name)
 def test_one_fit_and_its_gradient(route, kind):
@@ -55,6 +57,7 @@ DESIGNS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DESIGNS)
 def test_eager_and_traced_calls_choose_alike(name, dtype):
     X, *expected = DESIGNS[name]
@@ -62,6 +65,7 @@ def test_eager_and_traced_calls_choose_alike(name, dtype):
         assert route_of(factor(X.astype(dtype))) is expected[dtype is np.float64]
 
 
+@pytest.mark.slow
 def test_a_matrix_penalty_on_a_gram_matrix(dtype):
     gamma, y = np.diff(np.eye(12), 2, axis=0), GAUSSIAN[:, 0] + RNG.normal(size=200)
     design = ridge.factor(GAUSSIAN, tikhonov=gamma)
@@ -86,6 +90,7 @@ def test_a_first_call_compiles_few_fusions(name, most):
     assert lowered.compile().as_text().count(" fusion(") <= most
 
 
+@pytest.mark.slow
 def test_the_design_in_a_result_falls_back_too():
     X = GAUSSIAN.astype("float32")
     X[:, 1] = X[:, 0] + 1e-3 * X[:, 1]

@@ -28,6 +28,7 @@ def finish(*processes):
             process.kill()
 
 
+@pytest.mark.slow
 def test_three_devices():
     (output,) = finish(start(WORKER, 3))
     assert output.endswith("agreed\n"), output
@@ -36,12 +37,14 @@ def test_three_devices():
 PLACEMENTS = "placed_arguments a_default_device a_mesh_in_context sharded_designs inside_shard_map"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PLACEMENTS.split())
 def test_placement(case):
     (output,) = finish(start(Path(WORKER).with_name("placement_worker.py"), case))
     assert output.endswith("agreed\n"), output
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -49,6 +52,7 @@ def test_two_processes():
         assert "agreed\n" in output, output
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_long_sweep():
     script = """
 import signal, jax, jaxridge as ridge

@@ -34,6 +34,7 @@ def polynomial():
     )
 
 
+@pytest.mark.sampled
 def test_the_papers_polynomial_against_sixty_digits(polynomial, dtype):
     X, mean, lams, checked, tests = polynomial
     for (x, y, weights), (train, bias2, variance) in tests:
@@ -65,6 +66,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_route_against_dense_formulas(route, x64, routes):
     n, P, ps, intercept, weighted, by_row, penalty = ROUTES[route]
@@ -116,6 +118,7 @@ def test_every_route_against_dense_formulas(route, x64, routes):
     np.testing.assert_allclose(grid.test, grid.bias2 + grid.variance + 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lams", [[0, 1e-12, 0.1], np.logspace(-6, 1, 16)], ids=["from-zero", "usual"]
 )
@@ -140,6 +143,7 @@ def test_double_descent_with_a_duplicate_column(lams, dtype):
             assert actual == pytest.approx(expected, rel=3e-4 if dtype is np.float32 else 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("updated", [False, True])
 def test_score_grids_choose_the_model_size(updated, x64, monkeypatch):
     monkeypatch.setattr("jaxridge._sweeps.score_grid._WORTH_UPDATING", 0 if updated else np.inf)
@@ -156,6 +160,7 @@ def test_score_grids_choose_the_model_size(updated, x64, monkeypatch):
     assert ps[np.argmin(np.min(loo, 1))] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", [ridge.loo, ridge.gcv])
 def test_updated_score_grids_match_one_design_at_a_time(score, dtype, monkeypatch):
     """With an outlier, a duplicate, an absent row, a free column, and slopes in λ."""

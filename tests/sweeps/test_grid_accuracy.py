@@ -59,6 +59,7 @@ def assert_close(found, exact, tolerance):
     np.testing.assert_allclose(found[1] + found[2], exact[1] + exact[2], rtol=tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_awkward_columns(kind, dtype, routes):
     *data, exact = case(kind)
@@ -80,6 +81,7 @@ def test_absent_rows_may_hold_anything():
     assert_close(grid(X, mean.astype("f"), x, y, weights=np.arange(N + 2) > 1), exact, 3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jitted"])
 def test_unconverged_roots_are_factored_directly(transform, monkeypatch, routes):
     monkeypatch.setattr("jaxridge._linalg.secular._MOST_STEPS", 1)
@@ -91,6 +93,7 @@ def test_unconverged_roots_are_factored_directly(transform, monkeypatch, routes)
     assert routes.taken[-1] == "repairs"
 
 
+@pytest.mark.slow
 def test_columns_beyond_the_range_of_squares(routes):
     X, mean, x, y, _ = case("dummy")
     X, x = (rows[:, 12:] * np.float32([1e14, 1, 1e-14, 1, 1e8, 1]) for rows in (X, x))
@@ -100,6 +103,7 @@ def test_columns_beyond_the_range_of_squares(routes):
     assert routes.taken == ["updates", "updates", "repairs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "route"), [(160, "blocks"), (96, "checkpoints")])
 @settings(max_examples=20, suppress_health_check=list(HealthCheck), **SEEDED)
 @given(kind=st.sampled_from(KINDS), seed=st.integers(0, 999))

@@ -55,6 +55,7 @@ def assert_close(found, expected, tolerance):
         np.testing.assert_allclose(found[name], value, atol=scale, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "P", "ps", "intercept", "degenerate"),
     [(9, 14, range(1, 15), "fit", True), (9, 14, [13, 5, 8], "drop", False)]
@@ -69,6 +70,7 @@ def test_gradient_in_everything(n, P, ps, intercept, degenerate, dtype):
     assert_close(found, expected, 3e-4 if dtype is np.float32 else 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inner", "outer"), [("lams", "lams"), ("lams", "X"), ("X", "lams"), ("X", "X")]
 )

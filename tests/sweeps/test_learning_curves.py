@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_every_route_over_n(name, dtype, routes):
     P, ns, ps, options = CASES[name]
@@ -72,6 +73,7 @@ def test_every_route_over_n(name, dtype, routes):
     np.testing.assert_allclose(parts(result), expected, rtol=tolerance, atol=tolerance / 100)
 
 
+@pytest.mark.slow
 def test_groups_of_n_are_joined_in_order(x64, routes, monkeypatch):
     monkeypatch.setattr(planning, "_WORTH_STAGES", (0,))
     (X, mean, at, truth), ns = data(60, 40), [60, 4, 20, 5]
@@ -84,6 +86,7 @@ def test_groups_of_n_are_joined_in_order(x64, routes, monkeypatch):
     np.testing.assert_allclose(parts(result), dense(X, mean, ns, [39, 40], 0.3, at, truth), 1e-8)
 
 
+@pytest.mark.slow
 def test_derivatives_over_n(x64):
     (X, mean, at, truth), ns = data(9, 30), [4, 9]
     test = ridge.Moments.from_samples(at, truth)
@@ -101,6 +104,7 @@ def test_derivatives_over_n(x64):
         np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_every_sweep_function_takes_ns():
     model = ridge.models.Linear(jnp.ones(4), 0.5)
     sizes = dict(ns=[20, 8], ps=[2, 4], draws=6)
@@ -123,6 +127,7 @@ def test_every_sweep_function_takes_ns():
         ridge.sweep(KEY, model, n=5, lams=LAMS, **sizes)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_columns(dtype):
     """A p×p array would take 40 GB."""
     p, n = 100_000, 12

@@ -21,6 +21,7 @@ def spectra(model):
     return ridge.factor_sweep(KEY, model, **GRID)
 
 
+@pytest.mark.slow
 def test_errors_are_those_of_a_sweep(model, spectra):
     swept, stored = ridge.sweep(KEY, model, **GRID, lams=LAMS), spectra.errors(LAMS)
     assert (stored.ps, stored.draws) == (swept.ps, swept.draws)
@@ -34,6 +35,7 @@ def test_one_lam_in_all_for_each_p_or_for_each_cell(spectra):
         np.testing.assert_allclose(spectra.errors_at(LAMS[index]).test, expected[..., 0], 1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_in_lam_of_any_order(model, spectra):
     X, _, mean = model.sample(jax.random.fold_in(KEY, 2), 8)
     given = dict(noise_var=0.5, test=model.moments())
@@ -52,6 +54,7 @@ def test_tuning_the_mean_error_of_each_p(spectra):
     np.testing.assert_allclose(best.loss, fine.min(1), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_summarys_mean_has_the_same_slope(model, spectra):
     def summarised(lams, noise):
         noisy = ridge.models.Linear(model.coef, noise)

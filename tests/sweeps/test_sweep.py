@@ -28,6 +28,7 @@ def assert_same(ours, theirs):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=5e-4, atol=1e-7), ours, theirs)
 
 
+@pytest.mark.slow
 def test_a_draw_depends_only_on_the_key_and_its_number(model, whole):
     X, _, mean = model.sample(jax.random.fold_in(KEY, 7), 8)
     alone = ridge.errors(X, mean, GRID["lams"], noise_var=0.1, test=model.moments())
@@ -47,6 +48,7 @@ def test_chunks_resume(model, whole):
     assert not list(ridge.sweep_chunks(KEY, model, **GRID, draws=range(5, 5)))
 
 
+@pytest.mark.slow
 def test_summaries_match_the_cells_and_merge(model, whole):
     summary = ridge.sweep_summary(KEY, model, **GRID, draws=20_000)
     halves = [
@@ -86,6 +88,7 @@ def test_a_million_draws_stay_accurate_in_float32():
     np.testing.assert_allclose(tally.quantile(q)[:, 1], np.quantile(values[:, 1], q), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_the_tuned_lam_of_every_draw_and_p(model):
     tuned = ridge.sweep_tune(KEY, model, n=8, ps=GRID["ps"], draws=5)
     fine = ridge.sweep(
@@ -95,6 +98,7 @@ def test_the_tuned_lam_of_every_draw_and_p(model):
     assert tuned.converged.all()
 
 
+@pytest.mark.slow
 def test_an_optimiser_is_read_anew_at_each_call(model):
     rate = 0.0
     optimizer = optax.sgd(lambda _: rate)
@@ -127,6 +131,7 @@ def test_a_users_model_needs_no_base_class_and_may_change():
     )
 
 
+@pytest.mark.slow
 def test_features_redrawn_with_each_draw():
     model = ridge.models.RandomFeatures(jnp.ones(3), 5, 0.1)
     result = ridge.sweep(KEY, model, **GRID, draws=2)
@@ -139,6 +144,7 @@ def test_features_redrawn_with_each_draw():
     assert result.test[1, 2, 1].item() == pytest.approx(bias2 + variance + 0.1, rel=0.01)
 
 
+@pytest.mark.slow
 def test_noise_that_differs_by_row():
     model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(5), 0.25)
     X, _, mean = model.sample(jax.random.fold_in(KEY, 1), 8)

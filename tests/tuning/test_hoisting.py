@@ -118,6 +118,7 @@ def test_kfold_repeats_only_the_cholesky_factor_that_holds_lam(folds):
     assert factorisations(steps) <= {"cholesky"} and not gram_products(steps)
 
 
+@pytest.mark.slow
 def test_kfold_is_tuned_to_the_minimum_of_its_grid():
     grid = np.logspace(-2, 1, 300, dtype="f")
     scores = ridge.kfold(X, y, grid)
@@ -131,6 +132,7 @@ def test_many_splits_do_not_each_keep_the_rows():
     assert sum(x.size for x in kept) < 25 * rows.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["default", "lbfgs"])
 def test_a_problem_without_a_finite_loss_leaves_the_others(optimizer):
     def best(centres):
@@ -187,6 +189,7 @@ for device in jax.devices():
 """
 
 
+@pytest.mark.slow
 def test_inside_shard_map_and_on_a_default_device():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], env=environment, check=True, timeout=300)

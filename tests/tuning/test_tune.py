@@ -15,6 +15,7 @@ def two_valleys():
     return X, X @ [1, 0, 0.02] + rng.normal(size=12)
 
 
+@pytest.mark.sampled
 def test_the_global_minimum_whatever_the_units(dtype):
     X, y = two_valleys()
     scales = np.array([1, 1e-9, 1e9, np.nan], dtype)
@@ -29,6 +30,7 @@ def test_the_global_minimum_whatever_the_units(dtype):
     assert tuned.converged.tolist() == [True, True, True, False] and not tuned.at_bound.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer", [None, optax.adam(0.1), optax.lbfgs()], ids=["default", "adam", "lbfgs"]
 )
@@ -44,6 +46,7 @@ def test_the_exact_test_error_with_any_optimizer(optimizer):
     assert tuned.lam.item() == approx(0.101, rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_optimum_at_the_edge_is_reported():
     X, y = data()[0], np.random.default_rng(3).normal(size=20)
     tuned = ridge.tune(lambda lam: ridge.loo(X, y, lam))
@@ -115,6 +118,7 @@ def test_a_pytree(dtype):
     )
 
 
+@pytest.mark.slow
 def test_one_lam_per_target_as_separate_problems(x64):
     X, y = data()
     Y = y[:, None] + np.random.default_rng(1).normal(size=(20, 2)) * [1, 3]
