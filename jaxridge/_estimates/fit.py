@@ -44,19 +44,14 @@ def fit_source(X: Problem | Design, y: Rows, lam: Array, per_target: bool) -> Fi
     if not (isinstance(X, Problem) and is_one_fit(X, lam)):
         return fit_of(*regress(X, y).at(flat), X.intercept, grid, y.shape[1:])
     stream, centre_x, centre_y = X.stream(y)
-    coef = solve_once(X, y, stream, flat, X.total_weight())[None]
-    return make_fit(
-        coef, centre_x, centre_y, X.intercept, grid, y.shape[1:], coef if X.is_kernel else None
-    )
+    coef, seen = solve_once(X, y, stream, flat, X.total_weight())
+    return make_fit(coef, centre_x, centre_y, X.intercept, grid, y.shape[1:], seen)
 
 
 _fit = checked("per_target")(fit_source)
 
 
 def fit_of(regression: Regression, a: Array, intercept: str, grid: Shape, targets: Shape) -> Fit:
-    design, coef = regression.design, regression.coefficients(a)
-    centres, seen = (design.centre, regression.centre_y), None
-    if design.problem.is_kernel:
-        maps = design.maps()
-        seen = design.pencil(maps, a).between(design.seen(maps.right), regression.along())
+    coef, seen = regression.coefficients(a), regression.seen_coefficients(a)
+    centres = regression.design.centre, regression.centre_y
     return make_fit(coef, *centres, intercept, grid, targets, seen)

@@ -62,7 +62,10 @@ def residual_moments_of(moments: MomentArrays, fit: Fit) -> ResidualMoments:
 
 @checked()
 def residual_cov_of(moments: MomentArrays, fit: Fit, cov_y: Array) -> Array:
-    root, coef, unit = _balanced(moments, fit.flat_coef())
-    product = matmul(coef.mT, root.xx_times(coef) / 2 - root.xy()[None])
-    change = (product + product.mT) * (unit[:, None] * unit[None])[None]
-    return cov_y.reshape(1, *product.shape[1:]) + change
+    def change_by(coef: Array) -> Array:
+        root, coef, unit = _balanced(moments, coef)
+        product = matmul(coef.mT, root.xx_times(coef) / 2 - root.xy()[None])
+        return (product + product.mT) * (unit[:, None] * unit[None])[None]
+
+    change = fit.through_coef(change_by)
+    return cov_y.reshape(1, *change.shape[1:]) + change

@@ -113,7 +113,7 @@ def over_refits(
             stream, products = groups.join(uses, train.stream(y)[0], problem.centres)
         # A split without weight gives NaN.
         penalty = poison(lam, train.total_weight() > 0)
-        coef = solve_once(train, targets, stream, penalty, total, products)
+        coef = solve_once(train, targets, stream, penalty, total, products)[0][0]
         shifts = (stream.x.shift, stream.y.shift) if problem.intercept == "fit" else None
         return fn(Refit(problem, y, *split, coef, shifts))
 

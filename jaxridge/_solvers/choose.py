@@ -36,6 +36,10 @@ searching = jax.make_user_context(None)
 forced = jax.make_user_context(None)
 
 
+# Coefficients `(1, p, q)`, and for a kernel their part outside its null space.
+Solved = tuple[Array, Array | None]
+
+
 class Route(enum.IntEnum):
     CHOLESKY = enum.auto()
     DOUBLE_CHOLESKY = enum.auto()
@@ -50,8 +54,9 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
 
     | problem                                 | routes                          |
     |-----------------------------------------|---------------------------------|
-    | `one_fit`: coefficients for a single λ  | CHOLESKY, DOUBLE_CHOLESKY, last |
+    | a `Kernel`, for a single λ              | CHOLESKY, KERNEL                |
     | a `Kernel`                              | KERNEL                          |
+    | `one_fit`: coefficients for a single λ  | CHOLESKY, DOUBLE_CHOLESKY, last |
     | tiny, or wide with unpenalised columns  | SVD                             |
     | tall, with a matrix Γ or free columns   | GRAM, SVD                       |
     | any other                               | GRAM, DOUBLE_GRAM, SVD          |
@@ -80,7 +85,9 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
     elif problem.penalty.divides is False:
         routes = (Route.SVD,) if problem.dual else (Route.GRAM, Route.SVD)
     if one_fit and worth_a_gram_matrix(problem.shape):
-        routes = Route.CHOLESKY, Route.DOUBLE_CHOLESKY, routes[-1]
+        # A kernel's predictions cancel what a factor in float64 would gain.
+        double = () if problem.is_kernel else (Route.DOUBLE_CHOLESKY,)
+        routes = Route.CHOLESKY, *double, routes[-1]
     return tuple(x for x in routes if problem.dtype == FLOAT32 or "DOUBLE" not in x.name)
 
 
@@ -145,8 +152,8 @@ def solve_once(
     lam: Array,
     count: Array,
     products: CrossProducts | None = None,
-) -> Array:
-    """`(p, q)` for the penalty `count`·λ, given the `stream` and any known `products` of it."""
+) -> Solved:
+    """For the penalty `count`·λ, given the `stream` and any known `products` of it."""
     if problem.dual and not problem.is_kernel and compiles(DEEPEST):
         # All branches then read one array, and a gradient gets one array back from them.
         rows = stream.x.whole()
@@ -163,21 +170,25 @@ def solve_once(
     ]
     last = routes[-1:] if Route.DOUBLE_CHOLESKY in direct else bases
 
-    def by_basis(routes: Sequence[Route], *given: PyTree) -> Array:
+    def by_basis(routes: Sequence[Route], *given: PyTree) -> Solved:
         problem, y, lam, count = given
         regression, a = regress(problem, y, routes).at(lam.reshape(1, 1, 1), count)
-        return regression.coefficients(a)[0]
+        return regression.coefficients(a), regression.seen_coefficients(a)
 
-    def attempt(route: Route) -> Attempt[Array]:
+    def solved(coef: Array) -> Solved:
+        return coef[None], coef[None] if problem.is_kernel else None
+
+    def attempt(route: Route) -> Attempt[Solved]:
         equations = NormalEquations.of(problem, stream, lam, count)
         if route is Route.CHOLESKY:
-            return equations.attempt(epsilon(lam), products)
+            trusted, finish = equations.attempt(epsilon(lam), products)
+            return trusted, lambda: solved(finish())
         trusted, coef = in_double(partial(NormalEquations.solved, eps=epsilon(lam)), equations)
         smooth = rule_of(jax.checkpoint(partial(by_basis, bases)))
-        return trusted, lambda: with_rule(coef, smooth, given)
+        return trusted, lambda: with_rule(solved(coef), smooth, given)
 
-    def finally_by_basis() -> Attempt[Array]:
+    def finally_by_basis() -> Attempt[Solved]:
         return True, partial(jax.checkpoint(partial(by_basis, last)), *given)
 
-    attempts: list[Callable[[], Attempt[Array]]] = [partial(attempt, route) for route in direct]
+    attempts: list[Callable[[], Attempt[Solved]]] = [partial(attempt, route) for route in direct]
     return first_trusted([*attempts, finally_by_basis])

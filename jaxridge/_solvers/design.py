@@ -220,3 +220,11 @@ class Regression(NamedTuple):
         shrinkage = a * (design.basis.inverse_squares[None, :, None] * pencil.diagonal)
         step = pencil.diagonal * descent - shrinkage * pencil.solve(along)
         return graft(coef + apply(maps.right, step), coef)
+
+    def seen_coefficients(self, a: Array) -> Array | None:
+        """For a kernel, their part outside its null space."""
+        design = self.design
+        if not design.problem.is_kernel:
+            return None
+        maps = design.maps()
+        return design.pencil(maps, a).between(design.seen(maps.right), self.along())

@@ -141,3 +141,15 @@ def test_such_folds_have_derivatives_and_reach_lam_zero(x64):
 
     for fn, lam in ((score, 0.0), (jax.grad(score, 1), 0.5)):
         np.testing.assert_allclose(fn(ridge.Kernel(X @ X.T), lam), fn(X, lam), rtol=1e-8)
+
+
+@pytest.mark.parametrize("lam", [1e-5, 1e-7, 1e-14])
+def test_one_small_lam_does_not_magnify_the_null_space(lam, dtype):
+    rng = np.random.default_rng(2)
+    X, Y = rng.normal(size=(40, 4)), rng.normal(size=(40, 2))
+    K, Y, Z = (X @ X.T).astype(dtype), Y.astype(dtype), X - X.mean(0)
+    residuals = Y - Y.mean(0) - Z @ np.linalg.solve(Z.T @ Z + 40 * lam * np.eye(4), Z.T @ Y)
+    fit, tolerance = ridge.fit(ridge.Kernel(K), Y, lam), 1e-5 if dtype == np.float32 else 1e-9
+    np.testing.assert_allclose(fit.residuals(K, Y), residuals, atol=tolerance)
+    cov = ridge.Moments.from_samples(K, Y).residual_cov(fit, np.cov(Y.T, bias=True))
+    np.testing.assert_allclose(cov, np.cov(residuals.T, bias=True), atol=tolerance)
