@@ -29,6 +29,8 @@ _SMALL = 2**22
 _MOST_FOR_ONE_FIT, MOST_FOR_SELECTION = 2048, 10_000
 _BLOCK_NUMBERS = 2**23
 _LOOSEST_TOLERANCE = 1e-10
+# Below the first, 1 − leverage is measured on the rows. Below the second, it is rounding there too.
+_LEAST_ROOM, _NO_ROOM = 1e-4, 1e-24
 
 
 def sparse_solver(
@@ -166,9 +168,47 @@ class _Tall:
         step = max(_BLOCK_NUMBERS // len(right), 1)
         blocks = (table.X[i : i + step] @ right - centre for i in range(0, len(table.y), step))
         spread = np.concatenate([block**2 @ kept for block in blocks]).T
-        leverage = table.weights / self.total * (table.centres + spread)
+        room = 1 - table.weights / self.total * (table.centres + spread)
         residuals = table.y - table.predict(self._fit(self.moments, lams))
-        return table.y - residuals / (1 - leverage)[..., None]
+        residuals /= np.maximum(room, _LEAST_ROOM)[..., None]
+        tight = np.flatnonzero(room.min(0) < _LEAST_ROOM)
+        step = max(_BLOCK_NUMBERS // len(table.y), 1)
+        for rows in (tight[i : i + step] for i in range(0, len(tight), step)):
+            residuals[:, rows] = self._at_high_leverage(rows, right, squares[:, None] * kept, lams)
+        return table.y - residuals
+
+    def _at_high_leverage(
+        self, rows: np.ndarray, right: np.ndarray, rates: np.ndarray, lams: np.ndarray
+    ) -> np.ndarray:
+        """Left-out residuals `(L, rows, q)`, as for the only row of a category.
+
+        Residual and 1 − leverage are each a part past the columns' span, plus λ times a part
+        within it. `rates`, `(k, L)`, is each direction's shrinkage over λ.
+        """
+        table, shares = self.table, self.table.weights / self.total
+        mean = table.centres * table.means()[0]
+
+        def along(columns: np.ndarray) -> np.ndarray:
+            return right.T @ (table.X.T @ (shares[:, None] * columns))
+
+        def centred(columns: np.ndarray) -> np.ndarray:
+            return columns - table.centres * (shares @ columns)
+
+        def past(columns: np.ndarray) -> np.ndarray:
+            columns = centred(columns)
+            for _ in range(2):  # the second pass removes the rounding of the first
+                columns = centred(columns - table.X @ (right @ along(columns)))
+            return columns
+
+        units = past((np.arange(len(shares))[:, None] == rows).astype(float))
+        weighted = shares[:, None] * units / shares[rows]
+        room, outside = (weighted * units).sum(0), weighted.T @ past(table.y)
+        left, missed = table.X[rows] @ right - mean @ right, room < _NO_ROOM
+        inside = left @ (rates.T[..., None] * along(centred(table.y)))
+        # Where nothing is past the span λ cancels, which also gives the limit at zero.
+        gain = np.where(missed, 1, lams[:, None])
+        room = ~missed * room + gain * shares[rows] * (left**2 @ rates).T
+        return (~missed[:, None] * outside + gain[..., None] * inside) / room[..., None]
 
     def _errors(self, alphas: np.ndarray, splits: list[Split] | None) -> np.ndarray:
         """`(L, q)`."""

@@ -261,3 +261,25 @@ def test_many_rows_of_sparse_dummies(weight):
     dense = rows.toarray()
     expected = np.linalg.lstsq(dense - dense.mean(0), targets - targets.mean(), 1e-9)[0]
     np.testing.assert_allclose(Ridge(0).fit(rows, targets, weights).coef_, expected, atol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_sparse_rows_of_high_leverage_are_left_out_as_by_refits(fit_intercept, monkeypatch):
+    monkeypatch.setattr("jaxridge.sklearn.sparse._SMALL", 0)
+    rng = np.random.default_rng(0)
+    categories = np.r_[5, 6, 7, rng.integers(5, size=97)]
+    dense = np.c_[np.eye(8)[categories], rng.normal(size=(100, 3)) * (rng.random((100, 3)) < 0.3)]
+    targets, weights = dense @ rng.normal(size=(11, 2)) + rng.normal(size=(100, 2)), WEIGHTS[:100]
+    dense[3, -1], alphas = 1e6, [0, 1e-12, 1e-3, 1]
+    model = RidgeCV(alphas=alphas, fit_intercept=fit_intercept, store_cv_results=True)
+    model.fit(scipy.sparse.csr_array(dense), targets, sample_weight=weights)
+    for row in range(5):
+        others = weights * (np.arange(100) != row)
+        x, t = (a - fit_intercept * np.average(a, 0, others) for a in (dense, targets))
+        U, S, Vt = np.linalg.svd(others[:, None] ** 0.5 * x, full_matrices=False)
+        for place, alpha in enumerate(alphas):
+            gain = np.divide(S, S**2 + alpha, out=np.zeros_like(S), where=S > 1e-7)
+            coef = Vt.T * gain @ U.T @ (others[:, None] ** 0.5 * t)
+            expected = weights[row] * (t[row] - x[row] @ coef) ** 2
+            np.testing.assert_allclose(model.cv_results_[row, :, place], expected, 1e-6)
