@@ -130,22 +130,22 @@ def _limit(
 
     noise = moments.noise_var.reshape(1, -1)
     missed = error(moments.root, gap(moments.centre_x, centre_x), gap(moments.centre_y, centre_y))
-    train = (missed + noise) * (first**2 / (n * second))[:, None]
+    train = (missed + noise) * (first / n * (first / second))[:, None]
+    rounding = epsilon(lam) * moments.root.yy()[None]
+    has_bias, has_noise = missed > rounding, noise > 0
+
+    def unbounded(value: Array, has_source: Array) -> Array:
+        return jnp.where(diverges & has_source, jnp.inf, value)
+
     if intercept == "drop":
         x, y = centre_x.sum(0), centre_y.sum(0)
         nothing = Root(0 * x[None], 0 * y[None], 0 * y)
-        train += error(None, x, y) + (missed + noise) * jnp.where(
-            diverges, jnp.inf, spread(nothing, x, 1)
-        )
+        dropped = error(None, x, y) + (missed + noise) * spread(nothing, x, 1)
+        train += unbounded(dropped, has_bias | has_noise)
     x, y = gap(test.centre_x, fits * centre_x), gap(test.centre_y, fits * centre_y)
     scale = spread(test.root, x, fits)
-    parts = error(test.root, x, y) + missed * scale, noise * scale
-    rounding = epsilon(lam) * moments.root.yy()[None]
-    sources = missed > rounding, noise > 0
-    bias2, variance = (
-        jnp.where(diverges & s, jnp.inf, v) for s, v in zip(sources, parts, strict=True)
-    )
-    return train, bias2, variance
+    bias2 = error(test.root, x, y) + missed * scale
+    return train, unbounded(bias2, has_bias), unbounded(noise * scale, has_noise)
 
 
 @checked("ps", "intercept")

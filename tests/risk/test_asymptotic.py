@@ -103,3 +103,12 @@ def test_bad_input():
         ridge.asymptotic_errors(moments, 0.1, n=1)
     with pytest.raises(ValueError, match="must be Moments"):
         ridge.asymptotic_errors(np.eye(3), 0.1, n=5)
+
+
+@pytest.mark.slow
+def test_the_training_error_without_noise_and_with_endless_rows():
+    noiseless, noisy = (Linear(jnp.ones(10), noise).moments() for noise in (0, 0.25))
+    found = ridge.asymptotic_errors(noiseless, 0, n=11, intercept="drop").train
+    np.testing.assert_allclose(found, 0, atol=1e-9)
+    found = ridge.asymptotic_errors(noisy, 0.1, n=1e30).train
+    np.testing.assert_allclose(found, 0.25 + 10 / 11**2, 1e-5)
