@@ -192,6 +192,13 @@ class Features:
     def _training_sample(self, key: Array, n: int) -> Sample:
         return self._of(training_sample(self.model, key, n))
 
+    def _population(self, n: int) -> Sample:
+        if isinstance(self.model, Table):
+            return self._of(self.model._rows())
+        if isinstance(self.model, Features):
+            return self._of(self.model._population(n))
+        return self._training_sample(jax.random.key(_TEST_SEED), n)
+
     def _other_rows(self, key: Array, n: int) -> Sample:
         return self._of(other_rows(self.model, key, n))
 
@@ -210,6 +217,4 @@ class Features:
         >>> ridge.models.Features(ridge.models.Table(X, y), width=3).moments().mean_x
         Array([0.126, 0.160, 0.267], dtype=float32)
         """
-        if isinstance(self.model, Table):
-            return self._of(self.model._rows()).moments()
-        return self._training_sample(jax.random.key(_TEST_SEED), self.test_rows).moments()
+        return self._population(self.test_rows).moments()

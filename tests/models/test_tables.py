@@ -57,3 +57,10 @@ def test_features_of_a_model_are_tested_on_a_large_sample():
     exact = ridge.models.RandomFeatures(coef, 6, 0.1)
     lengths = jnp.linalg.norm(model.directions, axis=0) / 3**0.5
     np.testing.assert_allclose(model.moments().cov_xy / lengths, exact.moments().cov_xy, atol=0.02)
+
+
+def test_two_layers_of_features_have_the_moments_of_the_whole_table():
+    inner = Features(Table(X, Y), 8)
+    outer = Features(inner, 6)
+    rows = np.asarray(outer.features(inner.features(X)))
+    np.testing.assert_allclose(outer.moments().mean_x, rows.mean(0), 1e-5, 1e-7)
