@@ -54,15 +54,14 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
 
     | problem                                 | routes                          |
     |-----------------------------------------|---------------------------------|
-    | a `Kernel`, for a single λ              | CHOLESKY, KERNEL                |
-    | a `Kernel`                              | KERNEL                          |
     | `one_fit`: coefficients for a single λ  | CHOLESKY, DOUBLE_CHOLESKY, last |
+    | a `Kernel`                              | KERNEL                          |
     | tiny, or wide with unpenalised columns  | SVD                             |
     | tall, with a matrix Γ or free columns   | GRAM, SVD                       |
     | any other                               | GRAM, DOUBLE_GRAM, SVD          |
 
     "last" is the route that ends the problem's row below. DOUBLE routes run float32 data in
-    float64, and so does SVD. float64 data skips them.
+    float64, and so do SVD and KERNEL. float64 data skips them.
 
     | route           | factors                          | trusted up to a condition of    |
     |-----------------|----------------------------------|---------------------------------|
@@ -85,9 +84,7 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
     elif problem.penalty.divides is False:
         routes = (Route.SVD,) if problem.dual else (Route.GRAM, Route.SVD)
     if one_fit and worth_a_gram_matrix(problem.shape):
-        # A kernel's predictions cancel what a factor in float64 would gain.
-        double = () if problem.is_kernel else (Route.DOUBLE_CHOLESKY,)
-        routes = Route.CHOLESKY, *double, routes[-1]
+        routes = Route.CHOLESKY, Route.DOUBLE_CHOLESKY, routes[-1]
     return tuple(x for x in routes if problem.dtype == FLOAT32 or "DOUBLE" not in x.name)
 
 
@@ -95,7 +92,8 @@ def _attempt(route: Route, problem: Problem, stream: Stream) -> Attempt[tuple[Fa
     stream, penalty = lax.stop_gradient((stream, problem.penalty))
     number = jnp.asarray(route, problem.dtype)
     if route is Route.KERNEL:
-        return True, lambda: (from_kernel(stream, problem.centres), number)
+        factor = partial(from_kernel, problem.centres, epsilon(problem.X.values))
+        return True, lambda: (in_double(factor, stream), number)
     if route is Route.GRAM:
         sums = (
             partial(dual_from_sums, centres=problem.centres) if problem.dual else primal_from_sums

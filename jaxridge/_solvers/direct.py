@@ -27,6 +27,7 @@ from jaxridge._linalg.cholesky import Cholesky, cholesky, condition_limit
 from jaxridge._linalg.products import matmul, outer
 
 _ROWS_FOR_UNITS = 32
+_MOST_KERNEL_ROUNDING = 4e-3
 
 # The factor, and a function that gives the coefficients from it.
 _Factored = tuple[Cholesky, Callable[[], Array]]
@@ -59,8 +60,10 @@ class NormalEquations(NamedTuple):
             (factor, finish), trusted = self._dual(diagonal, eps), trusted & divides
         else:
             factor, finish = self._primal(products, eps)
-        # Refinement wins digits back from the rows, of which a kernel has none.
-        limit = 10 * condition_limit(self.a) if problem.is_kernel else _refinable(self.a)
+        limit = _refinable(self.a)
+        if problem.is_kernel:
+            # It has no rows to refine against, and predictions magnify its own rounding.
+            limit = min(10 * condition_limit(self.a), _MOST_KERNEL_ROUNDING / eps)
         return (trusted & (factor.condition <= limit)) | jnp.isnan(self.a), finish
 
     def solved(self, eps: float) -> tuple[Array | bool, Array]:

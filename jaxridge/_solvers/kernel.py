@@ -12,14 +12,16 @@ from jaxridge._solvers.basis import Factored, plain_basis
 from jaxridge._solvers.dual import DualDesign, back_to_rows, dual_coefficients, reduced_kernel
 
 
-def from_kernel(stream: Stream, centres: bool) -> Factored:
+def from_kernel(centres: bool, eps: float, stream: Stream) -> Factored:
+    """For a kernel whose entries are rounded to `eps`."""
     rows, weights = stream.x.whole(), stream.weights
     K = reduced_kernel(rows, weights, centres)
     squares, vectors = lapack.eigh(K)
-    squares, vectors, eps = squares[::-1], vectors[:, ::-1], epsilon(K)
+    squares, vectors = squares[::-1], vectors[:, ::-1]
     # What eigh, and the rounding of K before it was centred, can make of a null direction.
     largest = weigh(weights, jnp.diagonal(stream.x.values)).max()
-    noise = jnp.maximum(4 * eps * (squares[0] + len(K) ** 0.5 * largest), -2 * squares[-1])
+    entries = len(K) ** 0.5 * largest
+    noise = jnp.maximum(4 * epsilon(K) * (squares[0] + entries) + eps * entries, -2 * squares[-1])
     values = jnp.sqrt(jnp.where(squares > noise, squares, 0))
     basis = plain_basis(vectors, values, vectors, jnp.asarray(100 * eps, K.dtype), None)
     right = dual_coefficients(basis, weights, centres)

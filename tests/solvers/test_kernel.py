@@ -153,3 +153,14 @@ def test_one_small_lam_does_not_magnify_the_null_space(lam, dtype):
     np.testing.assert_allclose(fit.residuals(K, Y), residuals, atol=tolerance)
     cov = ridge.Moments.from_samples(K, Y).residual_cov(fit, np.cov(Y.T, bias=True))
     np.testing.assert_allclose(cov, np.cov(residuals.T, bias=True), atol=tolerance)
+
+
+@pytest.mark.slow
+def test_small_eigenvalues_of_a_float32_kernel_reach_its_predictions():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(500, 2))
+    y = np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=500)
+    K, lams = np.exp(-((x[:, None] - x) ** 2).sum(-1) / 2), [1e-4, 1e-5]
+    fit = ridge.fit(ridge.Kernel(K.astype(np.float32)), y, lams, intercept="none")
+    expected = [K @ np.linalg.solve(K + 500 * lam * np.eye(500), y) for lam in lams]
+    np.testing.assert_allclose(fit.predict(K), expected, atol=5e-4)
