@@ -19,9 +19,6 @@ class DiagonalRoot(Root):
     tangent_xx: Array
     tangent_xy: Array
 
-    def _variances(self) -> Array:
-        return self.x**2 + self.tangent_xx
-
     def xx(self) -> Array:
         return self.dense().xx()
 
@@ -29,15 +26,18 @@ class DiagonalRoot(Root):
         return weigh(self.x, self.y) + self.tangent_xy
 
     def xx_times(self, coef: Array) -> Array:
-        return self._variances()[None, :, None] * coef
+        return self.xx_diagonal()[None, :, None] * coef
 
     def xx_diagonal(self) -> Array:
-        return self._variances()
+        return self.x**2 + self.tangent_xx
 
     def dense(self) -> Root:
         size = 2 * len(self.x) ** 2 * self.x.dtype.itemsize
         require_room("A dense covariance", size, "Without merging or tikhonov it stays diagonal.")
         return Root(jnp.diag(self.x), *self[1:4], jnp.diag(self.tangent_xx), self.tangent_xy)
+
+    def dense_if_small(self) -> Root:
+        return self if len(self.x) > ALWAYS_SQUARE else self.dense()
 
     def leading(self, p: int) -> Root:
         rest = self.rest + (self.y[..., p:, :] ** 2).sum(-2)
@@ -70,4 +70,4 @@ def root_of_variances(xx: Array, xy: Array, yy: Array) -> tuple[Root, Array]:
     valid &= (explained <= yy * (1 + 16 * epsilon(x) * len(x) ** 0.5)).all()
     tangents = derivative_only(xx), derivative_only(xy)
     root = DiagonalRoot(x, y, not_negative(yy - explained), None, *tangents)
-    return root if len(x) > ALWAYS_SQUARE else root.dense(), valid
+    return root.dense_if_small(), valid

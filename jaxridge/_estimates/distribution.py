@@ -34,9 +34,9 @@ class EstimatorDistribution:
 
     mean: Array
     col_cov: Array
-    # coef = gain UᵀW y, with `lam.shape + (p, k)` here and the `read` of the design's basis.
+    # `lam.shape + (p, k)`: coef = gain UᵀW y, with the U of the design's basis.
     gain: Array = hidden_field()
-    noise_gram: Array = hidden_field()  # UᵀW read
+    noise_gram: Array = hidden_field()  # UᵀW²U
     design: Design = hidden_field()
     target_axes: int = static_field(repr=False)
 

@@ -1,8 +1,8 @@
 """What a ridge fit leaves of its training data, accurate down to interpolation.
 
-The residual operator is T = P + left diag(shrinkage) UᵀW , where P projects on what no λ can fit
+The residual operator is T = P + left diag(shrinkage) UᵀW, where P projects on what no λ can fit
 and shrinkage = a/(s² + a). Values and derivatives in λ come from that sum, which cancels nothing.
-Derivatives in the data come from T = I − left R UᵀW , which is smooth in them.
+Derivatives in the data come from T = I − left R UᵀW, which is smooth in them.
 
 Where P vanishes (is "saturated"), residuals and 1 − leverage both go to zero with λ. Scores are
 their ratios, so both can be asked for `rescaled`: divided by the largest shrinkage.
@@ -111,7 +111,7 @@ class Residuals(NamedTuple):
         return cls(design, y, *frozen, dimensions, row_count)
 
     def inverse_squares(self) -> Array:
-        """`(1, k, 1)`, zero for directions that never shrinkage."""
+        """`(1, k, 1)`, zero for directions that never shrink."""
         basis = lax.stop_gradient(self.design.basis)
         return (basis.inverse_squares * basis.alive)[None, :, None]
 

@@ -68,7 +68,7 @@ class GridErrors(Errors):
     With `ns`, an axis for n follows the draws. `dims` names the axes.
 
     Only the five fields are leaves, so `jax.tree.map` treats them alike. The labels `lams`, `n`
-    and `draws` are so None after a transformation; methods that need `lams` then take it.
+    and `draws` are therefore None after a transformation; methods that need `lams` then take it.
 
     >>> result = ridge.sweep(key, model, n=30, ps=[1, 2], lams=[0.1, 1.0], draws=4)
     >>> result.dims, result.ps, result.draws

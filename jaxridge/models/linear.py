@@ -17,7 +17,7 @@ from jaxridge._core.checks import (
 from jaxridge._core.pytrees import hidden_field, pytree, set_fields
 from jaxridge._core.types import ArrayLike, Inputs
 from jaxridge._data.checked import checked
-from jaxridge._data.diagonal import ALWAYS_SQUARE, DiagonalRoot
+from jaxridge._data.diagonal import DiagonalRoot
 from jaxridge._data.root import Root, is_covariance
 from jaxridge._data.rows import Rows, centre_at
 from jaxridge._estimates.moments import Moments
@@ -152,8 +152,7 @@ class Linear:
         if x.ndim == 2:
             root = Root(x, matmul(x, coef), 0 * coef[0], None, *tangents)
         else:
-            root = DiagonalRoot(x, weigh(x, coef), 0 * coef[0], None, *tangents)
-            root = root if len(x) > ALWAYS_SQUARE else root.dense()
+            root = DiagonalRoot(x, weigh(x, coef), 0 * coef[0], None, *tangents).dense_if_small()
         centre_x, centre_y = self._centres()
         centres = centre_x, centre_y.reshape(2, -1)
         noise = jnp.broadcast_to(self.noise_var, self.coef.shape[1:])
