@@ -15,7 +15,7 @@ from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p, jit
 
 from jaxridge._core.types import PyTree
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RULE = {custom_jvp_call_p: "jvp_jaxpr_fun", custom_vjp_call_p: "bwd"}
 # Rules whose derivatives keep calling new rules are followed this far, and then never match.
 _DEEPEST_RULE = 4

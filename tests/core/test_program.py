@@ -82,3 +82,12 @@ def test_settings_are_part_of_a_program():
         with jax.threefry_partitionable(setting):
             programs.append(trace(lambda key: jax.random.normal(key, (3,)), jax.random.key(0))[0])
     assert programs[0] != programs[1]
+
+
+def test_the_rules_of_this_package_are_not_traced(monkeypatch):
+    traced = []
+    monkeypatch.setattr("jaxridge._core.program._derivative", traced.append)
+    rows = np.random.default_rng(0).normal(size=(43, 7))
+    ridge.tune(lambda lam: ridge.gcv(rows, rows[:, 0] ** 2, lam))
+    sources = [step.params["jvp_jaxpr_fun"].debug_info.func_src_info for step in traced]
+    assert not [source for source in sources if "jaxridge" in source]
