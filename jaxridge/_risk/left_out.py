@@ -17,7 +17,8 @@ from jaxridge._linalg.products import matmul
 from jaxridge._solvers.choose import factored, regress
 from jaxridge._solvers.design import Design, Regression
 from jaxridge._solvers.factor import problem_of, uncentred
-from jaxridge._solvers.leverage import DROWNING, LeftOut
+from jaxridge._solvers.left_out import LeftOut
+from jaxridge._solvers.leverage import DROWNING
 from jaxridge._solvers.residuals import Residuals, dropped_intercept, in_own_units
 
 

@@ -163,8 +163,10 @@ class Design:
         """leftᵀ W left, with its value."""
         raise NotImplementedError
 
-    def residuals(self, a: Array, y: Array, along: Array) -> Array:
-        """`(L, n, q)`, for centred targets and the frozen value of their projection."""
+    # The dual side leaves a factor a out of these two, so that scores can cancel it at λ = 0.
+
+    def residuals(self, a: Array, y: Array, along: Array, value: Array) -> Array:
+        """`(L, n, q)`, for centred targets, given the values of their projection and of this."""
         raise NotImplementedError
 
     def residual_diagonal(self, a: Array) -> Array:

@@ -144,12 +144,12 @@ class DualDesign(Design):
         product = matmul(maps.left.T, weigh(self.weights, maps.left))
         return graft(jnp.diag(self.basis.alive), product)
 
-    def residuals(self, a: Array, y: Array, along: Array) -> Array:
-        return a * apply(self.multipliers(), self.pencil(self.maps(), a).solve(self.project(y)))
+    def residuals(self, a: Array, y: Array, along: Array, value: Array) -> Array:
+        return apply(self.multipliers(), self.pencil(self.maps(), a).solve(self.project(y)))
 
     def residual_diagonal(self, a: Array) -> Array:
         maps = self.maps()
-        return a * self.pencil(maps, a).for_each(diagonal_of, self.multipliers(), maps.weighted)
+        return self.pencil(maps, a).for_each(diagonal_of, self.multipliers(), maps.weighted)
 
     def prior_logdet(self, penalty: Penalty) -> Array:
         maps, diagonal = self.maps(), 1 / self.basis.inverse_squares[None, :, None]

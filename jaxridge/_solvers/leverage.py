@@ -14,13 +14,12 @@ from jax import Array, lax
 from jaxridge._core.branching import any_in_batch, fall_back, tied_to
 from jaxridge._core.fallbacks import DEEPEST, compiles
 from jaxridge._linalg.arrays import epsilon, weigh
-from jaxridge._linalg.autodiff import blend
 from jaxridge._linalg.products import matmul
 from jaxridge._solvers.design import Design
 from jaxridge._solvers.residuals import Residuals
 
 # Below this, 1 − leverage has lost too many digits.
-_LEAST_ROOM = 1 / 32
+LEAST_ROOM = 1 / 32
 _ROWS_AT_ONCE = 32
 # Targets this many times the norm of all others would drown them in rounding.
 DROWNING = 32
@@ -34,6 +33,8 @@ class OperatorRows(NamedTuple):
     diagonal: Array  # (n,): of P
     outside: Array  # (n, q): P y
     unpredictable: Array  # (n,): whether unpenalised directions alone fit the row
+    room: Array  # (n,): the share of its terms that a row's usual formula leaves uncancelled
+    typical: Array  # the number of a row that is no outlier
 
 
 def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
@@ -49,9 +50,15 @@ def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
     shrunk = weights * (left**2 * ratios).sum(1)
     average = ratios.sum() / residuals.row_count
     room = jnp.where(saturated, shrunk / average, residuals.outside_diagonal)
-    doubtful = counted & ~(room >= _LEAST_ROOM) & ~jnp.isnan(shrunk)
+    doubtful = counted & ~(room >= LEAST_ROOM) & ~jnp.isnan(shrunk)
     plain = OperatorRows(
-        left, residuals.along, residuals.outside_diagonal, residuals.outside, doubtful
+        left,
+        residuals.along,
+        residuals.outside_diagonal,
+        residuals.outside,
+        doubtful,
+        jnp.where(counted, room if design.problem.dual else residuals.outside_diagonal, 1),
+        jnp.argmax(jnp.where(counted, room, -1)),
     )
     if design.problem.is_kernel:
         return plain._replace(unpredictable=jnp.zeros(n, bool))
@@ -104,6 +111,8 @@ def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
             put(found.diagonal, jnp.where(missed, 0, diagonal)),
             put(past, matmul(weigh(weights, outside).T, past) / root[:, None]),
             put(found.unpredictable, unpredictable),
+            found.room,
+            found.typical,
         ), pending & ~own.any(1)
 
     state = tied_to(
@@ -112,15 +121,15 @@ def operator_rows(residuals: Residuals, given: Array) -> OperatorRows:
     return lax.while_loop(lambda state: any_in_batch(state[1].any()), remeasure, state)[0]
 
 
-def _centred(design: Design, columns: Array) -> Array:
+def without_mean(design: Design, columns: Array) -> Array:
     return columns - matmul(design.shares(), columns)[None] if design.problem.centres else columns
 
 
 def _split(design: Design, left: Array, columns: Array) -> tuple[Array, Array]:
     """UᵀW and P times `columns`. An outlier's rounding leaves a mean in `left` as well."""
-    columns = _centred(design, columns)
+    columns = without_mean(design, columns)
     along = matmul(left.T, weigh(design.weights, columns))
-    return along, _centred(design, columns - matmul(left, along))
+    return along, without_mean(design, columns - matmul(left, along))
 
 
 def _split_units(
@@ -129,7 +138,7 @@ def _split_units(
     """`_split` of some rows' `units`, and its rounding as each row of `passing` weighs it."""
     right, penalty = design.basis.right, design.problem.penalty
     inverse_squares = (design.basis.inverse_squares * design.basis.alive)[:, None]
-    shares = matmul(left.T, weigh(design.weights, _centred(design, units)))
+    shares = matmul(left.T, weigh(design.weights, without_mean(design, units)))
     b = matmul(right, shares)
     d = units - matmul(rows, b)
     if design.problem.centres:
@@ -146,55 +155,3 @@ def _split_units(
     shares = jnp.where(sharper, along + matmul(strains, strain) / inverse_squares, shares)
     size = jnp.sqrt(weigh(design.weights, d**2).sum(0, keepdims=True))
     return shares, outside, design.basis.rounding * size + 16 * epsilon(d) * cancelled
-
-
-def _at_rows(directions: Array, x: Array) -> Array:
-    """`(n, k)` times `(L, k, q)` as `(L, q, n)`, the layout in which XLA multiplies fastest."""
-    count, k, q = x.shape
-    return matmul(x.mT.reshape(-1, k), directions.T).reshape(count, q, -1)
-
-
-class LeftOut(NamedTuple):
-    """Each row's residual from the fit without it, (T y)ᵢ / Tᵢᵢ, for a grid of penalties."""
-
-    residuals: Residuals
-    left: Array  # (n, k)
-    leverages: Array  # (n, k): each direction's share of each row
-    outside: Array  # (q, n)
-    diagonal: Array  # (1, n)
-
-    @classmethod
-    def of(cls, residuals: Residuals, given: Array) -> "LeftOut":
-        left, along, diagonal, outside, unpredictable = operator_rows(residuals, given)
-        leverages = weigh(lax.stop_gradient(residuals.design.weights), left) * left
-        # A row that an unpenalised direction fits alone has no held-out prediction.
-        outside = jnp.where(unpredictable[:, None], jnp.nan, outside)
-        return cls(residuals._replace(along=along), left, leverages, outside.T, diagonal[None])
-
-    def _gain(self, a: Array) -> Array:
-        """In missed rows the largest shrinkage is divided out of both residual and diagonal."""
-        return jnp.where(self.diagonal[None] == 0, 1, self.residuals.divisor(a, True).mT)
-
-    def _divisor(self, a: Array) -> Array:
-        return self.residuals.divisor(a, self.diagonal.T[None] == 0)
-
-    def errors(self, a: Array) -> Array:
-        """`(L, n, q)`."""
-
-        def sharp_residuals(a: Array, self: LeftOut) -> Array:
-            shrunk = self.residuals.relative_shrinkage(a) * self.residuals.along[None]
-            inside = _at_rows(self.left, shrunk)
-            return (self.outside[None] + self._gain(a) * inside).mT
-
-        def smooth_residuals(a: Array, self: LeftOut) -> Array:
-            return self.residuals.smooth_residuals(a) / self._divisor(a)
-
-        def sharp_diagonal(a: Array, self: LeftOut) -> Array:
-            inside = _at_rows(self.leverages, self.residuals.relative_shrinkage(a))
-            return (self.diagonal[None] + self._gain(a) * inside).mT
-
-        def smooth_diagonal(a: Array, self: LeftOut) -> Array:
-            return self.residuals.design.residual_diagonal(a) / self._divisor(a)
-
-        residuals = blend(sharp_residuals, smooth_residuals, a, self)
-        return residuals / blend(sharp_diagonal, smooth_diagonal, a, self)

@@ -19,6 +19,7 @@ from jaxridge._linalg.arrays import epsilon, pad_to, sqrt_or_none, weigh
 from jaxridge._linalg.autodiff import derivative_only, graft
 from jaxridge._linalg.cholesky import worth_a_gram_matrix
 from jaxridge._linalg.double import in_double
+from jaxridge._linalg.folding import stored
 from jaxridge._linalg.pencil import diagonal_of
 from jaxridge._linalg.products import apply, gram, matmul
 from jaxridge._linalg.svd import by_reflections, eigen_of_gram, smallest_safe_square
@@ -133,12 +134,20 @@ class PrimalDesign(Design):
     def left_gram(self, maps: Maps) -> Array:
         return maps.gram
 
-    def residuals(self, a: Array, y: Array, along: Array) -> Array:
+    def residuals(self, a: Array, y: Array, along: Array, value: Array) -> Array:
         maps = self.maps()
-        x = self.pencil(maps, a).solve(graft(along, self.project(y)))
-        if self._is_long:
-            return y[None] - apply(self.rows, apply(maps.right, x))
-        return y[None] - apply(maps.left, x)
+        pencil = self.pencil(maps, a)
+
+        def fitted(x: Array) -> Array:
+            return apply(self.rows, apply(maps.right, x)) if self._is_long else apply(maps.left, x)
+
+        x = pencil.solve(graft(along, self.project(y)))
+        # Near interpolation this cancels. A step of refinement mends the derivative, provided
+        # that all who read the difference see the same rounding.
+        found = graft(value, stored(y[None] - fitted(x)))
+        pull = apply(maps.right.T, apply(weigh(self.weights, self.rows).T, found))
+        step = pencil.solve(derivative_only(pull - a * apply(maps.penalty, x)))
+        return found - fitted(step) - derivative_only(apply(self.shares()[None], found))
 
     def residual_diagonal(self, a: Array) -> Array:
         maps = self.maps()

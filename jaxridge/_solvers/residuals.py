@@ -129,8 +129,18 @@ class Residuals(NamedTuple):
             rescaled, self.relative_shrinkage(a), _shrinkage(a, self.inverse_squares())
         )
 
-    def smooth_residuals(self, a: Array) -> Array:
-        return self.design.residuals(a, self.y, self.along)
+    def gain(self, a: Array, rescaled: Array | bool) -> Array:
+        """What multiplies a design's residuals: any factor that it leaves out, over the divisor."""
+        dual = self.design.problem.dual
+        return self._a_over_divisor(a, rescaled) if dual else 1 / self.divisor(a, rescaled)
+
+    def _a_over_divisor(self, a: Array, rescaled: Array | bool) -> Array:
+        return a + jnp.where(rescaled, 1 / self.inverse_squares().max(), 0)
+
+    def smooth_residuals(self, a: Array, rescaled: Array | bool) -> Array:
+        inside = apply(self.design.maps().left, self._shrinkages(a) * self.along[None])
+        found = self.design.residuals(a, self.y, self.along, self.outside[None] + inside)
+        return found * self.gain(a, rescaled)
 
     def sum_of_squares(self, a: Array, rescale: bool = False) -> Array:
         """The weighted residual sum of squares, `(L, 1, q)`."""
@@ -140,7 +150,7 @@ class Residuals(NamedTuple):
             return self.floor[None, None] + _sum_over_directions(shrinkages**2, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            residuals = self.smooth_residuals(a) / self.divisor(a, rescale & (self.dimensions <= 0))
+            residuals = self.smooth_residuals(a, rescale & (self.dimensions <= 0))
             return weigh(self.design.weights, (residuals**2).swapaxes(0, 1)).sum(0)[:, None]
 
         return blend(sharp, smooth, a, self)
@@ -153,7 +163,7 @@ class Residuals(NamedTuple):
             return self.floor[None, None] + _sum_over_directions(shrinkages, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            residuals = self.smooth_residuals(a) / self.divisor(a, self.dimensions <= 0)
+            residuals = self.smooth_residuals(a, self.dimensions <= 0)
             return (weigh(self.design.weights, self.y)[None] * residuals).sum(1, keepdims=True)
 
         return blend(sharp, smooth, a, self)
@@ -165,10 +175,11 @@ class Residuals(NamedTuple):
             return self.dimensions + self._shrinkages(a, self.dimensions <= 0).sum(1, keepdims=True)
 
         def smooth(a: Array, self: Residuals) -> Array:
-            maps = self.design.maps()
-            dof = self.design.pencil(maps, a).for_each(trace, maps.gram)
-            rows = self.row_count - int(self.design.problem.centres)
-            return (rows - dof) / self.divisor(a, self.dimensions <= 0)
+            maps, alive = self.design.maps(), lax.stop_gradient(self.design.basis.alive)[None]
+            traced, saturated = self.design.pencil(maps, a).for_each, self.dimensions <= 0
+            shrunk = traced(trace, maps.penalty * alive) * self._a_over_divisor(a, saturated)
+            woken = traced(trace, maps.gram * (1 - alive)) / self.divisor(a, saturated & (a > 0))
+            return self.dimensions + shrunk - woken
 
         return blend(sharp, smooth, a, self)
 

@@ -1,6 +1,9 @@
 """Scores and held-out predictions with outliers, placeholders and extreme units, against refits."""
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -185,3 +188,65 @@ def test_the_folds_of_a_factored_design_get_past_a_huge_entry():
     X[3, 1] = 1e9
     expected = oracle.held_out(X.astype(float), y, 0.1, oracle.blocks(40, 5))[0]
     np.testing.assert_allclose(ridge.kfold(ridge.factor(X), y, 0.1), expected, rtol=1e-4)
+
+
+def score_by_solves(score, X, y, weights, gamma, lam):
+    """A score from the n×n form, whose one solve cancels nothing as λ vanishes."""
+    n, inverse = len(X), jnp.linalg.inv(gamma)
+    rows = (X - X[:1]) @ inverse
+    system = rows @ rows.T + lam * weights.sum() * jnp.diag(1 / weights)
+    bordered = jnp.block([[system, jnp.ones((n, 1))], [jnp.ones((1, n)), jnp.zeros((1, 1))]])
+    T = jnp.linalg.inv(bordered)[:n, :n] / weights[:, None]
+    left = jnp.diagonal(T) if score == "loo" else jnp.trace(T) / n
+    return weights @ (T @ y / left) ** 2 / weights.sum()
+
+
+def score_by_refits(X, y, weights, gamma, lam):
+    def error(row):
+        options = dict(weights=weights * (1 - row), total=weights.sum(), tikhonov=gamma)
+        return row @ y - oracle.smoother(X, (row @ X)[None], lam, xp=jnp, **options)[0] @ y
+
+    return weights @ jax.vmap(error)(jnp.eye(len(X))) ** 2 / weights.sum()
+
+
+def assert_same_gradients(ours, theirs, X, y, weights, gamma, lam):
+    arguments = [np.float32(x) for x in (X, y, weights, gamma, lam)]
+    found = jax.device_get(ours(*arguments))
+    with jax.enable_x64(True):
+        expected = jax.device_get(theirs(*map(np.float64, arguments)))
+    for ours, theirs, scale in zip(found, expected, (1, 1, weights), strict=True):
+        assert np.abs((ours - theirs) * scale).max() < 1e-4 * np.abs(theirs * scale).max()
+
+
+def gradients(score):
+    return jax.jit(jax.grad(score, (0, 1, 2)))
+
+
+def our_gradients(name):
+    score = getattr(ridge, name)
+    return gradients(lambda X, y, w, gamma, lam: score(X, y, lam, weights=w, tikhonov=gamma))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [TALL, WIDE])
+def test_gradients_in_the_data_get_past_a_row_of_high_leverage(shape):
+    ours, theirs = our_gradients("loo"), gradients(score_by_refits)
+    for kind, value, lam in [("X", -9999, 0.1), ("X", 1e6, 0.1), ("w", 1e5, 1e-5), ("", 1, 1e-6)]:
+        (X, Y), weights = data(shape), np.linspace(0.5, 2, shape[0])
+        X[7, 0], weights[7] = value if kind == "X" else 1, value if kind == "w" else 1
+        X[:, 3] = X[:, 3] if kind else np.arange(len(X)) == 7
+        assert_same_gradients(ours, theirs, X, Y[:, 0], weights, np.linspace(1, 2, shape[1]), lam)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["loo", "gcv"])
+@pytest.mark.parametrize(("form", "lams"), [(jnp.diag, (1e-7, 0)), (jnp.asarray, (1e-7, 1e-9))])
+def test_gradients_in_the_data_keep_their_digits_as_the_fit_interpolates(name, form, lams):
+    (X, Y), weights, gamma = data(WIDE), np.linspace(0.5, 2, 36), np.diag(np.linspace(1, 2, 40))
+    ours, theirs = our_gradients(name), gradients(partial(score_by_solves, name))
+
+    def in_form(X, y, weights, gamma, lam):
+        return ours(X, y, weights, form(gamma), lam)
+
+    for lam in lams:
+        assert_same_gradients(in_form, theirs, X, Y[:, 0], weights, gamma, lam)
