@@ -14,7 +14,8 @@ from jaxridge._core.types import ArrayLike
 from jaxridge._estimates.moments import Moments
 from jaxridge._estimates.sampling import with_noise
 from jaxridge.models.densities import Law, Refinable, Uniform, as_pytree_function
-from jaxridge.models.quadrature import Edges, Function, Rule, concretely, resolve, standardise
+from jaxridge.models.panels import Edges
+from jaxridge.models.quadrature import Function, Rule, concretely, resolve, standardise
 
 _standardised = jax.jit(standardise)
 # Under `Uniform`, powers up to this over the width of a panel are integrated to rounding.
@@ -159,7 +160,8 @@ class Additive(_InBasis):
     `Normal`, a `Density`, or any pytree with their `sample` and `quadrature`.
 
     Integrals are refined until they converge, and raise if they do not. Under a trace they keep
-    the panels chosen when the model was made, and are NaN if those are too few.
+    the panels chosen when the model was made, cut at up to 16 jumps, and are NaN if those are
+    too few.
 
     >>> def waves(xi):
     ...     return jnp.sin(xi[:, None] * jnp.array([[1.0, 2.0]]))

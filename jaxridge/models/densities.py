@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, Protocol
 
 import jax
@@ -14,16 +13,8 @@ from jax.tree_util import Partial
 from jaxridge._core.checks import is_traced, poison, read_parameters, require_count, require_shape
 from jaxridge._core.pytrees import hidden_field, pytree, set_fields, static_field
 from jaxridge._core.types import AnyArray, ArrayLike, Inputs
-from jaxridge.models.quadrature import (
-    Edges,
-    Points,
-    Rule,
-    concretely,
-    even_edges,
-    normalised,
-    points_in,
-    resolve,
-)
+from jaxridge.models.panels import Edges, Points, even_cells, even_edges, points_in
+from jaxridge.models.quadrature import Rule, concretely, normalised, resolve
 
 # Far enough out for the moments of ξ⁸⁰. Models that need more extend it.
 _NORMAL_REACH = 14.0
@@ -69,15 +60,18 @@ class Refinable:
     panels: int
     _bounded = True
 
+    @property
+    def _dtype(self) -> np.dtype:
+        return jax.tree.leaves(self)[-1].dtype
+
     def _edges(self) -> Edges:
         return even_edges(self.panels)
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, AnyArray]:
-        """Nodes and weights at `points_in(edges, pieces)`."""
+    def _at(self, points: Points, mass: AnyArray) -> tuple[Array, AnyArray]:
         raise NotImplementedError
 
     def _unchecked(self, edges: Edges) -> tuple[Array, AnyArray]:
-        nodes, weights = self._at(edges, 0)
+        nodes, weights = self._at(*points_in(edges, 0, self._dtype))
         return nodes, weights.ravel()
 
 
@@ -129,8 +123,7 @@ class Uniform(Refinable):
         """
         return jax.device_put(self._unchecked(self._edges()))
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, AnyArray]:
-        points, mass = points_in(edges, pieces, self.low.dtype)
+    def _at(self, points: Points, mass: AnyArray) -> tuple[Array, AnyArray]:
         return _inside(points, self.low, self.high), mass
 
 
@@ -169,15 +162,8 @@ class Normal(Refinable):
         """
         return jax.device_put(self._unchecked(self._edges()))
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, AnyArray]:
-        return _normal_at(*points_in(edges, pieces, self.mean.dtype), self.mean, self.std)
-
-
-@lru_cache(maxsize=4)
-def _cells(edges: Edges, cells: int, dtype: np.dtype) -> tuple[Points, np.ndarray]:
-    """The ends and widths of `cells` that are shared evenly between the panels."""
-    ends = np.interp(np.linspace(0, len(edges) - 1, cells + 1), np.arange(len(edges)), edges)
-    return Points.of(ends, 0, dtype), np.diff(ends).astype(dtype)
+    def _at(self, points: Points, mass: AnyArray) -> tuple[Array, AnyArray]:
+        return _normal_at(points, mass, self.mean, self.std)
 
 
 @jax.jit
@@ -237,8 +223,7 @@ class Density(Refinable):
     def _edges(self) -> Edges:
         return self.edges
 
-    def _at(self, edges: Edges, pieces: int) -> tuple[Array, AnyArray]:
-        points, mass = points_in(edges, pieces, self.low.dtype)
+    def _at(self, points: Points, mass: AnyArray) -> tuple[Array, AnyArray]:
         nodes = _inside(points, self.low, self.high)
         return nodes, normalised(mass, self._heights(nodes))
 
@@ -250,7 +235,7 @@ class Density(Refinable):
 
     def _histogram(self, edges: Edges, cells: int) -> tuple[Array, Array]:
         """The ends of the cells, and the probability below each."""
-        points, widths = _cells(edges, cells, self.low.dtype)
+        points, widths = even_cells(edges, cells, self.low.dtype)
         xi = points.between(self.low, self.high)
         return xi, _cumulative(self._heights(_middles(xi)), widths)
 

@@ -2,24 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxridge._core.checks import is_traced, poison
+from jaxridge._core.types import AnyArray
 from jaxridge._linalg.arrays import epsilon
+from jaxridge.models.panels import NODES, Edges, Points, cut_at, even_cells, points_in
 
 Function = Callable[[Array], Array]
-# The ends of the panels, on a scale where the support is [-1, 1].
-Edges = tuple[float, ...]
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _MOST_PANELS = 2**14
 _MOST_VALUES = 2**26
 _NARROWEST = 2.0**-42
@@ -29,25 +27,17 @@ _PIECES_FOR_PEAKS = 1024
 _WORST_ERROR = 2e-4
 # An unbounded support grows to this, in steps of the usual panel.
 _FURTHEST = 2.75
+_MOST_JUMPS, _CELLS_FOR_JUMPS = 16, 2048
 
 
-class Points(NamedTuple):
-    """Places on the scale of `Edges`, measured from the nearest of -1, 0 and 1 to keep digits."""
+class Integrable(Protocol):
+    _bounded: bool
 
-    anchor: Any
-    offset: Any
+    @property
+    def _dtype(self) -> np.dtype: ...
 
-    @classmethod
-    def of(cls, start: Any, step: Any, dtype: DTypeLike) -> "Points":
-        anchor = np.clip(np.round(start + step), -1, 1)
-        return cls(anchor.astype(dtype).ravel(), ((start - anchor) + step).astype(dtype).ravel())
-
-    @jax.jit
-    def between(self, low: Array, high: Array) -> Array:
-        base = jnp.where(
-            self.anchor == 0, low / 2 + high / 2, jnp.where(self.anchor < 0, low, high)
-        )
-        return base + (high / 2 - low / 2) * self.offset
+    def _at(self, points: Points, mass: AnyArray) -> tuple[Array, AnyArray]:
+        """Nodes, and `mass` times the density there."""
 
 
 class Rule(NamedTuple):
@@ -89,33 +79,12 @@ def concretely() -> AbstractContextManager:
     return nullcontext() if inside else jax.ensure_compile_time_eval()
 
 
-def even_edges(panels: int) -> Edges:
-    return tuple(np.linspace(-1, 1, panels + 1).tolist())
-
-
-@lru_cache(maxsize=8)
-def points_in(edges: Edges, pieces: int, dtype: np.dtype) -> tuple[Points, np.ndarray]:
-    """Each panel's nodes, then those of a rule that cuts it into `pieces`, and their masses."""
-    starts, widths = np.array(edges[:-1]), np.diff(edges)
-    if np.ptp(widths) > 1e-12 or edges[-1] > 1:
-        # Empty panels keep the shapes few. They lie on a node, where functions must be finite.
-        spare = 2 ** int(np.ceil(np.log2(len(widths)))) - len(widths)
-        starts = np.r_[starts, np.full(spare, starts[0] + widths[0] * (1 + _NODES[0]) / 2)]
-        widths = np.r_[widths, np.zeros(spare)]
-    # Uneven pieces, since two symmetric rules would both miss a jump near the middle.
-    cuts = np.linspace(0, 1, pieces + 1) ** 1.1
-    left, size = np.r_[0, cuts[:-1]][:, None], np.r_[1, np.diff(cuts)][:, None]
-    steps, mass = ((left + size * (1 + _NODES) / 2).ravel(), (size * _WEIGHTS / 4).ravel())
-    points = Points.of(starts[:, None], widths[:, None] * steps, dtype)
-    return points, (widths[:, None] * mass).astype(dtype)
-
-
 @jax.jit
 def normalised(mass: Array, density: Array) -> Array:
     """Weights shaped like `mass`, of which those of the panels' own nodes sum to one."""
     density = density.reshape(mass.shape).astype(mass.dtype)
     weights = mass * (density / lax.stop_gradient(density.max()))
-    return weights / weights[:, : len(_NODES)].sum()
+    return weights / weights[:, :NODES].sum()
 
 
 def standardise(
@@ -148,7 +117,7 @@ class _Errors(NamedTuple):
 def _own_rule(nodes: Any, weights: Any, values: Any, xp: ModuleType) -> tuple:
     """Without the nodes that only check it. Where there is no weight, values do not count."""
     nodes, own, values = (
-        x.reshape(*weights.shape, *x.shape[1:])[:, : len(_NODES)].reshape(-1, *x.shape[1:])
+        x.reshape(*weights.shape, *x.shape[1:])[:, :NODES].reshape(-1, *x.shape[1:])
         for x in (nodes, weights.ravel(), values.astype(weights.dtype))
     )
     return nodes, own, xp.where((own != 0).reshape(-1, *[1] * (values.ndim - 1)), values, 0)
@@ -160,7 +129,7 @@ def _errors(nodes: Any, weights: Any, values: Any, bounded: bool, xp: ModuleType
     # Rounding is all that varies in a constant, and no rule resolves it.
     z = standardise(columns, columns, flat / flat.sum(), epsilon(flat) / _tolerance(flat), xp)
     z = xp.where(flat[:, None] != 0, z, 0).reshape(*weights.shape, -1)
-    own = np.arange(weights.shape[1]) < len(_NODES)
+    own = np.arange(weights.shape[1]) < NODES
     signed = xp.where(own[None], weights, -weights)[..., None]
     squares = signed * z * z
     gaps = xp.concatenate([signed.sum(1), (signed * z).sum(1), squares.sum(1)], axis=1)
@@ -180,44 +149,75 @@ _traced_rule = jax.jit(partial(_own_rule, xp=jnp))
 _traced_errors = jax.jit(partial(_errors, xp=jnp), static_argnums=3)
 
 
-def _assess(density: Any, edges: Edges, fn: Function, pieces: int) -> tuple[tuple, _Errors]:
+def _assess(density: Integrable, nodes: Array, weights: AnyArray, fn: Function) -> tuple:
     """Concrete values are judged in NumPy, where a new number of panels compiles nothing."""
-    nodes, weights = density._at(edges, pieces)
     found = nodes, weights, fn(nodes)
     traced = is_traced(found)
     frozen = lax.stop_gradient(found) if traced else found
     if is_traced(frozen):
         return _traced_rule(*found), _traced_errors(*frozen, density._bounded)
-    nodes, weights, values = map(np.asarray, frozen)
+    at, mass, values = map(np.asarray, frozen)
     with np.errstate(all="ignore"):
-        rule = _traced_rule(*found) if traced else _own_rule(nodes, weights, values, np)
-        return rule, _errors(nodes, weights, values, density._bounded, np)
+        rule = _traced_rule(*found) if traced else _own_rule(at, mass, values, np)
+        return rule, _errors(at, mass, values, density._bounded, np)
 
 
 def resolve(
-    density: Any, edges: Edges, *, basis: Function | None = None, f: Function | None = None
+    density: Integrable, edges: Edges, *, basis: Function | None = None, f: Function | None = None
 ) -> Rule:
     """Refine `edges` for the density, and for the products of a `basis` and a scalar `f`.
 
-    Whatever is traced cannot guide this, and only adds to the rule's `error`.
+    Whatever is traced cannot add panels. A fixed number of further edges go where it jumps.
     """
+
+    def assessed(place: Callable[[int], tuple[Points, AnyArray]]) -> tuple[tuple, tuple]:
+        pieces = max(2, _PIECES_FOR_PEAKS >> (len(edges) - 2).bit_length())
+        jobs = ((fn, count) for fn, count in ((basis, 2), (f, pieces)) if fn is not None)
+        found = [_assess(density, *density._at(*place(count)), fn) for fn, count in jobs]
+        return tuple(rule for rule, _ in found), tuple(error for _, error in found)
+
     with concretely():
         while True:
-            panels = len(edges) - 1
-            pieces = max(2, _PIECES_FOR_PEAKS >> (panels - 1).bit_length())
-            found = [
-                _assess(density, edges, fn, count)
-                for fn, count in ((basis, 2), (f, pieces))
-                if fn is not None
-            ]
-            rules, errors = zip(*found, strict=True)
+            rules, errors = assessed(partial(points_in, edges, dtype=density._dtype))
             nodes, weights, values = rules[0]
             finer = _refined(edges, errors, weights, values.size // len(nodes), density._bounded)
             if finer is None:
-                totals = [x.total for x in errors]
-                error = jnp.stack(totals).sum() if is_traced(totals) else np.sum(totals)
-                return Rule(edges, nodes, weights, [rule[2] for rule in rules], error)
+                break
             edges = finer
+    if is_traced(errors):
+        functions = [fn for fn in (basis, f) if fn is not None]
+        rules, errors = assessed(partial(cut_at, _jumps(density, edges, functions), edges))
+    totals = [x.total for x in errors]
+    error = jnp.stack(totals).sum() if is_traced(totals) else np.sum(totals)
+    return Rule(edges, rules[0][0], rules[0][1], [rule[2] for rule in rules], error)
+
+
+def _jumps(density: Integrable, edges: Edges, functions: list[Function]) -> Points:
+    """The cells in which the integrands change most, each bisected down to a point."""
+    dtype = density._dtype
+
+    def integrands(points: Points) -> Array:
+        nodes, heights = density._at(points, np.ones((points.offset.size, 1), dtype))
+        columns = [fn(nodes).reshape(len(nodes), -1).astype(dtype) for fn in functions]
+        values = jnp.concatenate([heights, *(heights * x for x in columns)], 1) / heights.max()
+        return lax.stop_gradient(jnp.where(jnp.isfinite(values), values, 0))
+
+    ends, widths = even_cells(edges, _CELLS_FOR_JUMPS, dtype)
+    values = integrands(ends)
+    spread = jnp.ptp(values, axis=0, keepdims=True)
+    scale = jnp.where(spread > 0, 1 / spread, 0)
+    cells = lax.top_k((abs(jnp.diff(values, axis=0)) * scale).max(1), _MOST_JUMPS)[1]
+    anchor, start, width = (jnp.asarray(x)[cells] for x in (*ends, widths))
+
+    def halve(span: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        start, half = span[0], span[1] / 2
+        places = jnp.concatenate([start, start + half, start + 2 * half])
+        values = (integrands(Points(jnp.tile(anchor, 3), places)) * scale).reshape(3, len(half), -1)
+        first, second = abs(jnp.diff(values, axis=0)).max(2)
+        return (jnp.where(second > first, start + half, start), half), None
+
+    (start, width), _ = lax.scan(halve, (start, width), length=jnp.finfo(dtype).nmant - 8)
+    return Points(anchor, start + width / 2)
 
 
 def _refined(

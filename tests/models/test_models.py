@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -154,6 +155,25 @@ def test_what_does_not_converge_is_refused():
     assert_allclose(got, [0.5 - np.sin(2) / 4, np.nan], rtol=1e-5)
     slope = np.sin(600) / 360000 - np.cos(600) / 600
     assert jax.grad(variance)(300.0).item() == approx(slope, rel=1e-2)
+
+
+@pytest.mark.slow
+def test_jumps_are_found_under_a_trace(dtype):
+    @jax.jit
+    def moments(height, edge):
+        def step(x):
+            return jnp.where(x > edge, height, 0)
+
+        stairs = models.Polynomial(lambda x: jnp.floor(height * (x + edge)), 3, 0.1)
+        normal = models.Additive(step, models.Powers(2), 0.1, density=models.Normal())
+        density = models.Density(lambda x: 1 + step(x), 0, 1)
+        bins = models.Additive(lambda x: x, lambda x: step(x)[:, None], 0.1, density=density)
+        return stairs.moments().mean_y, normal.moments().mean_y, bins.moments().cov_xy[0]
+
+    share = 0.7 * 5 / (0.3 + 0.7 * 5)
+    want = 0.7, 4 * scipy.stats.norm.sf(0.3), 0.5 * (share * (1 - share)) ** 0.5
+    for got, value in zip(moments(dtype(4), dtype(0.3)), want, strict=True):
+        close(got, value, dtype)
 
 
 def sample_and_moments_about(model, origin_x, origin_y):
