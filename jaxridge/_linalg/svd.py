@@ -27,6 +27,7 @@ _CLEAR, _ALONE = 2, 5
 _TAIL = 16
 # A float64 Gram matrix of up to this condition gives vectors that are orthogonal in float32.
 _DOUBLE_CONDITION = 1e10
+_SHIFT = 1e-12
 _MOST_PASSES = 20
 
 
@@ -111,6 +112,31 @@ def by_gram_matrix(Z: Array, eps: float) -> tuple[Svd, Array]:
     left, right = (vectors, other) if wide else (other, vectors)
     rounding = jnp.asarray(rounding_of_qr(Z.shape, eps), Z.dtype)
     return Svd(left, jnp.where(alive, values, 0), right, rounding), trusted & (epsilon(Z) < eps)
+
+
+def by_two_gram_matrices(Z: Array, eps: float) -> tuple[Svd, Array]:
+    """For float64 data, and whether to trust it.
+
+    A second Cholesky factor, of the rows whitened by the first, wins back the digits that squaring
+    lost (Fukaya and others 2020). Shifts let both pass over null directions.
+    """
+    A, norms = Z if Z.shape[1] > len(Z) else Z.T, jnp.sqrt((Z**2).sum(0))
+    product, rounding = outer(A), rounding_of_qr(Z.shape, eps)
+    squares, identity = jnp.diagonal(product), jnp.eye(len(A), dtype=A.dtype)
+    first = lapack.cholesky(product + jnp.diag(jnp.where(squares > 0, _SHIFT * squares, 1)))
+    whitened = lapack.divide_upper(first, A.T)
+    second = lapack.cholesky(gram(whitened) + _SHIFT / 10 * identity)
+    turn, values, axes = lapack.svd(jnp.where(squares[None] > 0, matmul(second, first), 0))
+    long = matmul(whitened, matmul(lapack.divide_upper(second, identity), turn))
+    # Along a null direction the shifts made up the value, and left this vector short.
+    lengths = jnp.sqrt((long**2).sum(0))
+    values, long = values * lengths, jnp.where(lengths[None] > 0, long / lengths[None], 0)
+    alive = values > rounding * values[0]
+    resolved = values**2 * _DOUBLE_CONDITION > values[0] ** 2
+    trusted = jnp.where(alive, resolved, ~_is_graded(norms, _SIMILAR_SCALES**2)).all()
+    trusted &= (values[0] ** 2 > smallest_safe_square(Z) / eps) & jnp.isfinite(lengths.sum())
+    left, right = (axes.T, long) if Z.shape[1] > len(Z) else (long, axes.T)
+    return Svd(left, jnp.where(alive, values, 0), right, jnp.asarray(rounding, Z.dtype)), trusted
 
 
 def by_reflections(Z: Array, eps: float, norms: Array | None = None) -> Svd:

@@ -17,7 +17,13 @@ from jax import Array
 from jaxridge._data.penalty import Penalty
 from jaxridge._linalg.arrays import pad_to, weigh
 from jaxridge._linalg.products import matmul
-from jaxridge._linalg.svd import by_gram_matrix, by_reflections, column_norms
+from jaxridge._linalg.svd import (
+    by_gram_matrix,
+    by_reflections,
+    by_two_gram_matrices,
+    column_norms,
+    is_single,
+)
 
 
 class Basis(NamedTuple):
@@ -74,7 +80,8 @@ def plain_basis(
 def gram_basis(Z: Array, penalty: Penalty, eps: float) -> tuple[Basis, Array]:
     """A `Decompose` through the smaller Gram matrix in float64, for a diagonal Γ."""
     diagonal, divides = penalty.divisor()
-    svd, trusted = by_gram_matrix(Z if diagonal is None else Z / diagonal[None], eps)
+    decompose = by_gram_matrix if is_single(eps) else by_two_gram_matrices
+    svd, trusted = decompose(Z if diagonal is None else Z / diagonal[None], eps)
     return plain_basis(*svd, diagonal), trusted & divides
 
 

@@ -29,6 +29,8 @@ from jaxridge._solvers.primal import PrimalDesign, primal_from_rows, primal_from
 
 # Below this many multiply-adds, an SVD costs no more than a Gram matrix and its eigenvectors.
 _LEAST_WORK_FOR_EIGH = 1500
+# Below this many, an SVD takes milliseconds, which no further route could repay the compiling of.
+_LEAST_WORK_FOR_TWICE = 10**7
 
 # While `tune` traces a loss, which it will evaluate many times: whether λ is a single number.
 searching = jax.make_user_context(None)
@@ -45,6 +47,7 @@ class Route(enum.IntEnum):
     DOUBLE_CHOLESKY = enum.auto()
     GRAM = enum.auto()
     DOUBLE_GRAM = enum.auto()
+    GRAM_TWICE = enum.auto()
     SVD = enum.auto()
     KERNEL = enum.auto()
 
@@ -58,6 +61,7 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
     | a `Kernel`                              | KERNEL                          |
     | tiny, or wide with unpenalised columns  | SVD                             |
     | tall, with a matrix Γ or free columns   | GRAM, SVD                       |
+    | large, in float64                       | GRAM, GRAM_TWICE, SVD           |
     | any other                               | GRAM, DOUBLE_GRAM, SVD          |
 
     "last" is the route that ends the problem's row below. DOUBLE routes run float32 data in
@@ -69,6 +73,7 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
     | DOUBLE_CHOLESKY | the same                         | 1e10                            |
     | GRAM            | eigh of the smaller Gram matrix  | 300 in float32, 1e5 in float64  |
     | DOUBLE_GRAM     | the same, with null directions   | 1e10                            |
+    | GRAM_TWICE      | two Cholesky passes, and an SVD  | 1e10                            |
     | SVD             | QR and an SVD of the rows        | any                             |
     | KERNEL          | eigh of the kernel matrix        | any                             |
 
@@ -83,6 +88,8 @@ def choose(problem: Problem, one_fit: bool = False) -> tuple[Route, ...]:
         routes = (Route.SVD,)
     elif problem.penalty.divides is False:
         routes = (Route.SVD,) if problem.dual else (Route.GRAM, Route.SVD)
+    elif problem.dtype != FLOAT32 and worth_a_gram_matrix(problem.shape, _LEAST_WORK_FOR_TWICE):
+        routes = Route.GRAM, Route.GRAM_TWICE, Route.SVD
     if one_fit and worth_a_gram_matrix(problem.shape):
         routes = Route.CHOLESKY, Route.DOUBLE_CHOLESKY, routes[-1]
     return tuple(x for x in routes if problem.dtype == FLOAT32 or "DOUBLE" not in x.name)
@@ -162,7 +169,7 @@ def solve_once(
     given, routes = (problem, y, lam, count), choose(problem, one_fit=True)
     # A factor in float64 is of no use to a derivative in float32, which takes a basis. So does a
     # search, since a basis needs no λ.
-    bases = [x for x in choose(problem) if x > Route.GRAM]
+    bases = [x for x in choose(problem) if x not in (Route.GRAM, Route.GRAM_TWICE)]
     direct = [
         x for x in routes if x is Route.CHOLESKY or (x < Route.GRAM and searching.value is None)
     ]

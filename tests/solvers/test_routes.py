@@ -65,6 +65,25 @@ def test_eager_and_traced_calls_choose_alike(name, dtype):
         assert route_of(factor(X.astype(dtype))) is expected[dtype is np.float64]
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("wide", [False, True])
+def test_two_gram_matrices_are_as_accurate_as_an_svd(wide, x64):
+    axes = np.linalg.qr(RNG.normal(size=(100, 100)))[0]
+
+    def design(decades):
+        X = RNG.normal(size=(1200, 100)) * np.logspace(0, -decades, 100) @ axes
+        X[:, 7], X[:, 9] = X[:, 8], 0
+        return X.T if wide else X
+
+    X = design(4.5)
+    coef = X.T @ RNG.normal(size=len(X)) if wide else np.r_[np.ones(9), 0, np.ones(90)]
+    found = ridge.factor(X, intercept="none")
+    assert route_of(found) is Route.GRAM_TWICE and found.basis.alive.sum() == 98
+    np.testing.assert_allclose(ridge.fit(found, X @ coef, 0).coef, coef, rtol=0, atol=1e-10)
+    with forced((Route.GRAM_TWICE, Route.SVD)):
+        assert route_of(ridge.factor(design(11), intercept="none")) is Route.SVD
+
+
 @pytest.mark.slow
 def test_a_matrix_penalty_on_a_gram_matrix(dtype):
     gamma, y = np.diff(np.eye(12), 2, axis=0), GAUSSIAN[:, 0] + RNG.normal(size=200)
