@@ -120,7 +120,8 @@ def by_two_gram_matrices(Z: Array, eps: float) -> tuple[Svd, Array]:
     A second Cholesky factor, of the rows whitened by the first, wins back the digits that squaring
     lost (Fukaya and others 2020). Shifts let both pass over null directions.
     """
-    A, norms = Z if Z.shape[1] > len(Z) else Z.T, jnp.sqrt((Z**2).sum(0))
+    wide, norms = Z.shape[1] > len(Z), jnp.sqrt((Z**2).sum(0))
+    A = Z if wide else Z.T
     product, rounding = outer(A), rounding_of_qr(Z.shape, eps)
     squares, identity = jnp.diagonal(product), jnp.eye(len(A), dtype=A.dtype)
     first = lapack.cholesky(product + jnp.diag(jnp.where(squares > 0, _SHIFT * squares, 1)))
@@ -133,9 +134,11 @@ def by_two_gram_matrices(Z: Array, eps: float) -> tuple[Svd, Array]:
     values, long = values * lengths, jnp.where(lengths[None] > 0, long / lengths[None], 0)
     alive = values > rounding * values[0]
     resolved = values**2 * _DOUBLE_CONDITION > values[0] ** 2
-    trusted = jnp.where(alive, resolved, ~_is_graded(norms, _SIMILAR_SCALES**2)).all()
+    # A short column could make a faint direction, but tall rows whiten it to its full length.
+    null = ~_is_graded(norms, _SIMILAR_SCALES**2) if wide else (jnp.where(alive, 0, lengths) ** 2).sum() < 0.1
+    trusted = jnp.where(alive, resolved, null).all()
     trusted &= (values[0] ** 2 > smallest_safe_square(Z) / eps) & jnp.isfinite(lengths.sum())
-    left, right = (axes.T, long) if Z.shape[1] > len(Z) else (long, axes.T)
+    left, right = (axes.T, long) if wide else (long, axes.T)
     return Svd(left, jnp.where(alive, values, 0), right, jnp.asarray(rounding, Z.dtype)), trusted
 
 

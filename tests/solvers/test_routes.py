@@ -81,7 +81,10 @@ def test_two_gram_matrices_are_as_accurate_as_an_svd(wide, x64):
     assert route_of(found) is Route.GRAM_TWICE and found.basis.alive.sum() == 98
     np.testing.assert_allclose(ridge.fit(found, X @ coef, 0).coef, coef, rtol=0, atol=1e-10)
     with forced((Route.GRAM_TWICE, Route.SVD)):
-        assert route_of(ridge.factor(design(11), intercept="none")) is Route.SVD
+        faint = design(0)
+        faint[:, 5] *= 1e-15
+        for X in (design(11), faint):
+            assert route_of(ridge.factor(X, intercept="none")) is Route.SVD
 
 
 @pytest.mark.slow
