@@ -15,6 +15,9 @@ from jaxridge._linalg.cholesky import cholesky, condition_limit, worth_a_gram_ma
 from jaxridge._linalg.products import apply, einsum, matmul
 from jaxridge._linalg.svd import smallest_safe_square
 
+# Below this many multiply-adds, a QR takes less than a millisecond and is sure to serve.
+_LEAST_WORK = 10**6
+
 
 def half_unit(rows: Array) -> Array:
     """For each column, a power of two halfway from 1 to its size.
@@ -145,7 +148,8 @@ class Root(NamedTuple):
 
 def reduce_rows(stream: Stream, smooth: Root, divisor: float = 1) -> Root:
     """The moments of `smooth`, over `divisor`, on p rows. Its own are read through `stream`."""
-    x, y, rest = triangulate(lax.stop_gradient(stream), divisor=divisor)
+    quick = worth_a_gram_matrix(stream.x.values.shape, _LEAST_WORK)
+    x, y, rest = triangulate(lax.stop_gradient(stream), quick, divisor)
     return Root(
         x / divisor**0.5,
         y / divisor**0.5,
