@@ -135,7 +135,11 @@ def by_two_gram_matrices(Z: Array, eps: float) -> tuple[Svd, Array]:
     alive = values > rounding * values[0]
     resolved = values**2 * _DOUBLE_CONDITION > values[0] ** 2
     # A short column could make a faint direction, but tall rows whiten it to its full length.
-    null = ~_is_graded(norms, _SIMILAR_SCALES**2) if wide else (jnp.where(alive, 0, lengths) ** 2).sum() < 0.1
+    null = (
+        ~_is_graded(norms, _SIMILAR_SCALES**2)
+        if wide
+        else (jnp.where(alive, 0, lengths) ** 2).sum() < 0.1
+    )
     trusted = jnp.where(alive, resolved, null).all()
     trusted &= (values[0] ** 2 > smallest_safe_square(Z) / eps) & jnp.isfinite(lengths.sum())
     left, right = (axes.T, long) if wide else (long, axes.T)

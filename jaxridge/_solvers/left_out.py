@@ -53,6 +53,10 @@ class LeftOut(NamedTuple):
         diagonal = gain * _at_rows(self.leverages, shrinkage)
         return (self.outside[None] + residuals).mT, (self.diagonal[None] + diagonal).mT
 
+    def rooms(self, a: Array) -> Array:
+        """Tᵢᵢ, `(L, n)`."""
+        return self.diagonal + _at_rows(self.leverages, self.residuals.shrinkages(a))[:, 0]
+
     @jax.jit
     def _smooth_errors(self, a: Array) -> Array:
         design, missed = self.residuals.design, self.diagonal.T[None] == 0

@@ -124,7 +124,7 @@ class Residuals(NamedTuple):
         ratio = inverse_squares / jnp.where(inverse_squares.any(), inverse_squares.max(), 1)
         return _shrinkage(a, inverse_squares) + ratio * _kept(a, inverse_squares)
 
-    def _shrinkages(self, a: Array, rescaled: Array | bool = False) -> Array:
+    def shrinkages(self, a: Array, rescaled: Array | bool = False) -> Array:
         return jnp.where(
             rescaled, self.relative_shrinkage(a), _shrinkage(a, self.inverse_squares())
         )
@@ -138,7 +138,7 @@ class Residuals(NamedTuple):
         return a + jnp.where(rescaled, 1 / self.inverse_squares().max(), 0)
 
     def smooth_residuals(self, a: Array, rescaled: Array | bool) -> Array:
-        inside = apply(self.design.maps().left, self._shrinkages(a) * self.along[None])
+        inside = apply(self.design.maps().left, self.shrinkages(a) * self.along[None])
         found = self.design.residuals(a, self.y, self.along, self.outside[None] + inside)
         return found * self.gain(a, rescaled)
 
@@ -146,7 +146,7 @@ class Residuals(NamedTuple):
         """The weighted residual sum of squares, `(L, 1, q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            shrinkages = self._shrinkages(a, rescale & (self.dimensions <= 0))
+            shrinkages = self.shrinkages(a, rescale & (self.dimensions <= 0))
             return self.floor[None, None] + _sum_over_directions(shrinkages**2, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
@@ -159,7 +159,7 @@ class Residuals(NamedTuple):
         """The sum of squares plus the penalty, rescaled if saturated: `(L, 1, q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            shrinkages = self._shrinkages(a, self.dimensions <= 0)
+            shrinkages = self.shrinkages(a, self.dimensions <= 0)
             return self.floor[None, None] + _sum_over_directions(shrinkages, self.along**2)
 
         def smooth(a: Array, self: Residuals) -> Array:
@@ -172,7 +172,7 @@ class Residuals(NamedTuple):
         """tr T, rescaled if saturated: `(L, 1, Q)`."""
 
         def sharp(a: Array, self: Residuals) -> Array:
-            return self.dimensions + self._shrinkages(a, self.dimensions <= 0).sum(1, keepdims=True)
+            return self.dimensions + self.shrinkages(a, self.dimensions <= 0).sum(1, keepdims=True)
 
         def smooth(a: Array, self: Residuals) -> Array:
             maps, alive = self.design.maps(), lax.stop_gradient(self.design.basis.alive)[None]
@@ -188,7 +188,7 @@ class Residuals(NamedTuple):
 
         def sharp(a: Array, self: Residuals) -> Array:
             shrinkages = jnp.where(
-                self.inverse_squares() > 0, self._shrinkages(a, self.dimensions <= 0), 1
+                self.inverse_squares() > 0, self.shrinkages(a, self.dimensions <= 0), 1
             )
             return -jnp.log(shrinkages).sum(1, keepdims=True)
 
@@ -216,10 +216,10 @@ class Residuals(NamedTuple):
 
         def sharp(a: Array, self: Residuals, noise: Array | None) -> Array:
             if plain:
-                return self.dimensions + (self._shrinkages(a) ** 2).sum(1, keepdims=True)
+                return self.dimensions + (self.shrinkages(a) ** 2).sum(1, keepdims=True)
             loading = weigh(noise, self.design.maps().weighted ** 2).sum(0)
             floor = (loads(self, noise) * self.outside_diagonal).sum()
-            return floor + _sum_over_directions(self._shrinkages(a) ** 2, loading[:, None])
+            return floor + _sum_over_directions(self.shrinkages(a) ** 2, loading[:, None])
 
         def smooth(a: Array, self: Residuals, noise: Array | None) -> Array:
             design, maps, load = self.design, self.design.maps(), loads(self, noise)

@@ -32,6 +32,7 @@ from jaxridge._estimates.fitted import Fit, make_fit
 from jaxridge._risk.folds import Folds, grid_errors, pooled_error
 from jaxridge._risk.left_out import predictions
 from jaxridge._risk.scores import NOTHING_LEFT, loo_score
+from jaxridge._risk.screening import screened_loo_score, worth_screening
 from jaxridge._risk.tridiagonal import suits_tridiagonal
 from jaxridge._solvers.choose import Route, choose, factored, forced, regress
 from jaxridge._solvers.design import Design
@@ -239,11 +240,13 @@ def _refit(design: Design, y: Rows, lam: Array, per_target: bool) -> Fit:
 
 
 def _score_and_refit(
-    problem: Problem, y: Rows, plan: FoldPlan | None, lams: Array | None
+    problem: Problem, y: Rows, plan: FoldPlan | None, lams: Array | None, per_target: bool
 ) -> tuple[Callable[[Array], Array], Callable[..., Fit]]:
     """Flat λ -> `(L, q)`, and `(lam, per_target=)` -> the fit. They share what they can."""
     if plan is None or plan.leaves_one_out:
         design = keeping_rows(factored(problem), problem)
+        if lams is not None and worth_screening(design, y, lams):
+            return partial(screened_loo_score, design, y, per_target), partial(_refit, design, y)
         return partial(loo_score, design, y), partial(_refit, design, y)
     (n, p), total = problem.shape, problem.total_weight()
     if lams is not None and suits_tridiagonal(problem, y, plan, lams):
@@ -265,7 +268,7 @@ def _select(
     problem: Problem, y: Array, lams: Array | None, plan: FoldPlan | None, per_target: bool
 ) -> tuple[Array, Array, Fit]:
     """The lowest error, its λ or the place of that in `lams`, and the fit."""
-    score, refit = _score_and_refit(problem, Rows(y), plan, lams)
+    score, refit = _score_and_refit(problem, Rows(y), plan, lams, per_target)
 
     def errors(lam: Array, by_target: bool) -> Array:
         flat, grid = flat_grid(lam, by_target)
