@@ -18,6 +18,8 @@ _CPU_BATCH_NUMBERS = 2**18
 _CPU_CHUNK_NUMBERS = 2**20
 _CPU_CHUNK_NANOSECONDS = 2e8
 _FEW_CHUNKS = 32
+# In nanoseconds, as it takes about that long to start them and to join their chunks.
+_WORTH_THREADS = 1e6
 _ACCELERATOR_NUMBERS = 2**31 - 1
 # cuSOLVER's batched eigh, which direct factorisations call, fails near 32,000 matrices.
 _LARGEST_DIRECT_BATCH = 8192
@@ -50,6 +52,8 @@ def make_schedule(
 ) -> Schedule:
     """`stored` counts the numbers that one draw's data and results hold while its chunk runs."""
     devices, threads = 1 if mesh is None else mesh.size, thread_count(mesh) if eager else 1
+    if batch_size is None and plan.cost() * draws < _WORTH_THREADS:
+        threads = 1
     share = -(-max(draws, 1) // (devices * (threads if on_cpu() else 1)))
     if on_cpu():
         batch = 1 if plan.direct or plan.wide else _CPU_BATCH_NUMBERS // plan.numbers()
