@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Settings that slow a peer's BLAS would flatter us, and an installed package has its bytecode.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE -u PYTHONDONTWRITEBYTECODE $(BIN)/python
 
-.PHONY: demo test test-all lint pytest manual bench gpu gpu-compile
+.PHONY: demo test test-all lint manual bench gpu gpu-compile
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -21,9 +21,6 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-pytest: $(VENV)/installed
-	$(BIN)/pytest -q -n 2
-
 manual: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --doctest-modules tests/manual.py jaxridge
 
@@ -39,7 +36,7 @@ gpu:
 		tests/sweeps/test_sweep.py -m "not slow"; \
 	status=$$?; PYTHONPATH=. timeout 220 $(PYTHON) bench/gpu.py && exit $$status
 
-# Needs no GPU, but Python 3.12 or later and 4 GB of packages.
+# Needs no GPU, but 4 GB of packages.
 gpu-compile: .venv-cuda/installed
 	JAX_PLATFORMS=cpu .venv-cuda/bin/python bench/gpu_compile.py
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxridge._core.types import PyTree
-
-T = TypeVar("T")
 
 
 @custom_vmap
@@ -25,7 +22,7 @@ def _any_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array,
     return any_in_batch(jnp.any(flag)), False
 
 
-def tied_to(data: PyTree, tree: T) -> T:
+def tied_to[T](data: PyTree, tree: T) -> T:
     """`tree`, marked as differing between devices wherever `data` does.
 
     Inside `shard_map`, a loop's start or a branch's constant must have the type of its results.
@@ -38,12 +35,12 @@ def tied_to(data: PyTree, tree: T) -> T:
     return jax.tree.map(lambda x: tied[id(x)], tree)
 
 
-def varying_alike(tree: T) -> T:
+def varying_alike[T](tree: T) -> T:
     """Inside `shard_map`, all that a `custom_linear_solve` reads must be of one such type."""
     return tied_to(tree, tree)
 
 
-def fall_back(needed: Array, careful: Callable[[], T], fast: Callable[[], T]) -> T:
+def fall_back[T](needed: Array, careful: Callable[[], T], fast: Callable[[], T]) -> T:
     """Run `careful` if any problem of a batch needs it, and otherwise only `fast`."""
     branches = (lambda branch=branch: tied_to(needed, branch()) for branch in (careful, fast))
     return lax.cond(any_in_batch(needed), *branches)

@@ -1,7 +1,7 @@
 """Turn what users pass into arrays, and refuse bad shapes and values."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jax import Array
 from jax.core import Tracer
 
 from jaxridge._core.types import AnyArray, ArrayLike, Inputs, PyTree, Shape
-
-T = TypeVar("T")
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 _NOT_NEGATIVE = frozenset({"lam", "lams", "weights", "noise_var", "var_y", "std", "factor_var"})
@@ -132,7 +130,7 @@ def values_are_good(**inputs: PyTree) -> Array:
     return good
 
 
-def poison(tree: T, good: Array) -> T:
+def poison[T](tree: T, good: Array) -> T:
     """NaN, or False, unless `good`. A product, since `where` would leave a zero gradient."""
 
     def spoil(x: Array) -> Array:

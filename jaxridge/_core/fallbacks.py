@@ -8,7 +8,6 @@ user's trace nothing can be tried again, so all are compiled in.
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +17,8 @@ from jaxridge._core.branching import fall_back
 from jaxridge._core.checks import is_eager, poison
 from jaxridge._core.types import PyTree
 
-T = TypeVar("T")
 # Whether its result can be trusted, and a function that finishes the work.
-Attempt = tuple[Array | bool, Callable[[], T]]
+type Attempt[T] = tuple[Array | bool, Callable[[], T]]
 
 DEEPEST = 2
 
@@ -35,7 +33,7 @@ def compiles(depth: int) -> bool:
     return depth <= _depth.value
 
 
-def fall_back_lazily(
+def fall_back_lazily[T](
     needed: Array,
     careful: Callable[[], T],
     fast: Callable[[], T],
@@ -46,7 +44,7 @@ def fall_back_lazily(
     return fall_back(needed, careful, fast) if compiles(depth) else spoil(fast(), ~needed)
 
 
-def first_trusted(
+def first_trusted[T](
     routes: Sequence[Callable[[], Attempt[T]]], spoil: Callable[[T, Array], T] = poison
 ) -> T:
     """The result of the first route that vouches for it, or else of the last."""

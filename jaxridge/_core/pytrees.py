@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
-
-T = TypeVar("T")
 
 
 def static_field(**options: Any) -> Any:
@@ -55,7 +53,7 @@ def _or_summary(own_repr: Callable[[Any], str]) -> Callable[[Any], str]:
     return either
 
 
-def set_fields(instance: T, **values: object) -> T:
+def set_fields[T](instance: T, **values: object) -> T:
     """Fill a frozen instance, from its own `__init__`."""
     vars(instance).update(values)
     return instance
@@ -64,7 +62,7 @@ def set_fields(instance: T, **values: object) -> T:
 @dataclass_transform(
     frozen_default=True, field_specifiers=(hidden_field, static_field, label_field)
 )
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree, printed by `summary` unless it says how.
 
     An `__init__` of its own, which checks its arguments, is not run when JAX rebuilds it.

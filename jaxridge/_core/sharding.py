@@ -5,17 +5,14 @@ Solvers and loops have no rule for such axes, so the compiler is left to place t
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 from jax import Array
 
 from jaxridge._core.types import PyTree
 
-T = TypeVar("T")
 
-
-def on_any_mesh(fn: Callable[..., T]) -> Callable[..., T]:
+def on_any_mesh[T](fn: Callable[..., T]) -> Callable[..., T]:
     """For a function of arrays, inside `jit`. Results stay sharded only along axes of `vmap`."""
 
     @functools.wraps(fn)
@@ -30,7 +27,7 @@ def on_any_mesh(fn: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def replicated(tree: T) -> T:
+def replicated[T](tree: T) -> T:
     """With no array split along an explicit axis."""
 
     def whole(x: Array) -> Array:

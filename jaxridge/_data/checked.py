@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +22,12 @@ from jaxridge._data.absent import (
     without_absent_rows,
 )
 
-T = TypeVar("T")
-
 
 def _first_array(result: PyTree) -> Array:
     return jax.tree.leaves(result)[0]
 
 
-def checked(
+def checked[T](
     *static: str,
     undefined: str | None = None,
     shown: str | None = None,

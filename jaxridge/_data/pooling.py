@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from operator import methodcaller
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,12 @@ from jaxridge._data.root import Root
 from jaxridge._data.rows import pooled_centre
 from jaxridge._linalg.arrays import weigh
 
-M = TypeVar("M", bound=MomentArrays)
-
 
 def keeps_rows(n: int, p: int) -> bool:
     return p > max(n, ALWAYS_SQUARE)
 
 
-def _combine(parts: M, sizes: list[int], reduces: bool = True) -> M:
+def _combine[M: MomentArrays](parts: M, sizes: list[int], reduces: bool = True) -> M:
     """`parts` has one leading entry per part, except that its rows are joined end to end."""
     part_of_row, root = np.repeat(np.arange(len(sizes)), sizes), parts.root
     count = parts.count.sum()
@@ -49,7 +46,7 @@ def _combine(parts: M, sizes: list[int], reduces: bool = True) -> M:
     )
 
 
-def stacked(batch: M, reduces: bool = False) -> M:
+def stacked[M: MomentArrays](batch: M, reduces: bool = False) -> M:
     """One leading axis of `Moments`, merged, but with all their rows unless it `reduces` them."""
     root = jax.vmap(methodcaller("dense"))(batch.root)
     parts, rows = root.x.shape[:2]
@@ -61,13 +58,13 @@ def stacked(batch: M, reduces: bool = False) -> M:
 
 @jax.jit
 @on_any_mesh
-def pool(batch: M) -> M:
+def pool[M: MomentArrays](batch: M) -> M:
     return stacked(batch, reduces=True)
 
 
 @jax.jit
 @on_any_mesh
-def merge_pair(*pair: M) -> M:
+def merge_pair[M: MomentArrays](*pair: M) -> M:
     """Two `Moments`, whose roots may differ in form."""
     roots = [part.root.dense() for part in pair]
     if any(root.mass is None for root in roots):

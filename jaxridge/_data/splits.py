@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -16,7 +16,7 @@ from jaxridge._core.types import ArrayLike
 
 Split = tuple[np.ndarray, np.ndarray]
 # A number of blocks, a label for each row, or pairs of training and test rows.
-FoldsLike: TypeAlias = int | ArrayLike | Iterable[Sequence[ArrayLike]]
+type FoldsLike = int | ArrayLike | Iterable[Sequence[ArrayLike]]
 
 # Up to this many folds, work that grows with the square of their number does not show.
 _FEW_FOLDS = 64

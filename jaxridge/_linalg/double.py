@@ -6,7 +6,6 @@ worth the name, and runs it in float32.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,11 @@ from jax.interpreters import batching, mlir
 from jaxridge._core.checks import FLOAT32, FLOAT64
 from jaxridge._core.types import PyTree
 
-T = TypeVar("T")
-
 _in_double = Primitive("in_double")
 _in_double.multiple_results = True
 
 
-def in_double(fn: Callable[..., T], *args: PyTree) -> T:
+def in_double[T](fn: Callable[..., T], *args: PyTree) -> T:
     """`fn(*args)`, rounded back, without derivatives. `fn` may not close over a tracer."""
     leaves, structure = jax.tree.flatten(lax.stop_gradient(args))
     if all(x.dtype != FLOAT32 for x in leaves):

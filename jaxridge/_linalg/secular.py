@@ -105,7 +105,7 @@ def add_outer_product(d: Array, z: Array) -> Update:
     m, length, live = len(z), jnp.sqrt((z * z).sum()), z != 0
     identity = np.eye(m, dtype=bool)
     # In place of deflation, tied poles are parted below their last bit.
-    parting = epsilon(d) ** 2 * np.arange(m, 0, -1, dtype=d.dtype) * d
+    parting = d * (epsilon(d) ** 2 * np.arange(m, 0, -1, dtype=d.dtype))
     poles = _Points(stored(jnp.where(live, d, -length * length)), stored(parting))
     origin, x, converged = _roots(poles, z, live)
 

@@ -1,7 +1,6 @@
 """`factor`, and the reading of an `X` that may be factored already."""
 
 from dataclasses import replace
-from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,7 +16,7 @@ from jaxridge._solvers.choose import factored
 from jaxridge._solvers.design import Design
 
 # What stands where a function takes `X`.
-DesignLike: TypeAlias = ArrayLike | Design | Kernel
+type DesignLike = ArrayLike | Design | Kernel
 
 
 def problem_of(source: Problem | Design) -> Problem:

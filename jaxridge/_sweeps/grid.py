@@ -47,7 +47,8 @@ class _Given(NamedTuple):
 
     def reader(self, size: int, mesh: Mesh | None, eager: bool) -> Callable[[PyTree], Inputs]:
         # On a CPU, slices of a NumPy view cost nothing.
-        own = jax.tree.map(np.asarray if eager and on_cpu() else _on_device, self.own)
+        hosted = eager and on_cpu()
+        own = jax.tree.map(lambda x: np.asarray(x) if hosted else _on_device(x), self.own)
         places, last = np.arange(size, dtype=np.int32), len(self.draws) - 1
 
         def read(start: PyTree) -> Inputs:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from jax import Array
 
@@ -78,4 +78,4 @@ def full_width(model: Model) -> int | None:
 
 
 # A population, a function from the drawn model to one, or None for the model's own.
-TestLike: TypeAlias = Moments | Callable[[Model], Moments] | None
+type TestLike = Moments | Callable[[Model], Moments] | None

@@ -230,7 +230,7 @@ def merge_tallies(first: Tally, second: Tally) -> Tally:
     histogram = first.histogram
     if histogram.size:
         offset = _distance(_origin(second.pivot), first.pivot).reshape(-1, 1)
-        bins = _bin_at((_EDGES[None, 1:] / 2 + _EDGES[None, :-1] / 2) + offset)
+        bins = _bin_at(offset + (_EDGES[None, 1:] / 2 + _EDGES[None, :-1] / 2))
         cells = jnp.arange(len(offset), dtype=jnp.int32)[:, None]
         histogram = (
             histogram.reshape(-1, BINS)

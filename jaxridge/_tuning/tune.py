@@ -129,7 +129,7 @@ def minimise(
         lams = jnp.exp(scan_levels(points, jnp.log(low[:1]), jnp.log(high[:1])))[:, 0]
         scanned = on_grid(lams).reshape(len(lams), -1)
     result = run(closure, init, low, high, scanned)
-    if not is_traced(result) and not np.isfinite(result.loss).any():
+    if not is_traced(result) and not np.isfinite(np.asarray(result.loss)).any():
         raise ValueError("loss is not finite at any lam that was scanned")
     return result
 

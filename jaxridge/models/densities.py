@@ -84,7 +84,7 @@ def _read_scalars(**given: ArrayLike) -> Inputs:
 
 def _read_interval(low: ArrayLike, high: ArrayLike, panels: int) -> Inputs:
     ends = _read_scalars(low=low, high=high)
-    if not is_traced((low, high)) and not np.less(low, high):
+    if not is_traced((low, high)) and not np.asarray(low) < np.asarray(high):
         raise ValueError(f"the support {low, high} is empty: low must be less than high")
     return dict(ends, panels=require_count("panels", panels))
 

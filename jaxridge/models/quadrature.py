@@ -234,7 +234,7 @@ def _refined(
     for total, by_panel, tail in known:
         if np.isnan(total):
             # A narrow density may have fallen between all the nodes.
-            split |= not is_traced(weights) and np.isnan(weights).all()
+            split |= not is_traced(weights) and np.isnan(np.asarray(weights)).all()
         elif total - tail > tolerance:
             split |= by_panel[: len(widths)] >= max(by_panel.max() / 1e3, tolerance / len(widths))
     split &= widths > _NARROWEST

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,8 @@ from jaxridge._core.blas import one_thread
 from jaxridge._core.host import aligned_empty, on_cpu
 from jaxridge._core.types import PyTree
 
-T = TypeVar("T")
 
-
-def in_threads(work: Callable[[int], T], starts: range, threads: int) -> Iterator[T]:
+def in_threads[T](work: Callable[[int], T], starts: range, threads: int) -> Iterator[T]:
     """`map(work, starts)`, running ahead of the consumer. `work` may only run compiled code."""
     if threads == 1 or len(starts) == 1:
         yield from map(work, starts)
@@ -44,7 +41,7 @@ def in_threads(work: Callable[[int], T], starts: range, threads: int) -> Iterato
             pool.shutdown(cancel_futures=True)
 
 
-def with_progress(
+def with_progress[T](
     chunks: Iterable[tuple[int, int, T]], draws: int, progress: bool | None
 ) -> Iterator[tuple[int, int, T]]:
     """Each chunk is its start, its count of real draws, and its result."""
@@ -63,7 +60,7 @@ def _write(whole: Array, part: Array, start: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
 
-def join_chunks(chunks: Iterable[tuple[int, int, T]], draws: int) -> T:
+def join_chunks[T](chunks: Iterable[tuple[int, int, T]], draws: int) -> T:
     """Write chunks into one result, so that no second copy is ever held."""
     wholes: list[PyTree] = []
     for start, count, chunk in chunks:
