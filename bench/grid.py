@@ -54,7 +54,7 @@ def ours(X, mean, lams, ps, noise_var, test, dtype=np.float64, transform=lambda 
 
 
 def literal(X, mean, lams, ps, noise_var, test):
-    """One p at a time: several at once deadlock on jax 0.10."""
+    """One p at a time, which bounds its memory."""
     compiled = jax.jit(literal_jax, static_argnames="ps")
     return lambda: [
         jax.block_until_ready(compiled(X, mean, lams, (p,), noise_var, test)) for p in ps

@@ -1,4 +1,4 @@
-"""Solver calls without derivatives, which are safe to batch on every platform."""
+"""Solver calls without derivatives, in the forms that each platform batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 
+from jaxridge._core.branching import any_in_batch
 from jaxridge._core.types import PyTree
 from jaxridge._linalg.arrays import epsilon, pad_to
 from jaxridge._linalg.products import matmul
@@ -22,15 +22,9 @@ _LEAST_STEPS_TO_UNDERFLOW = 16
 def _solver(
     call: Callable[..., PyTree], cpu_call: Callable[..., PyTree] | None = None
 ) -> Callable[..., PyTree]:
-    """Cut derivatives off a solver call, and on a CPU run a batch of them one by one.
-
-    jax 0.10 deadlocks when as many batched LAPACK calls run at once as there are cores, which
-    any user's vmap could cause. Later versions loop over the batch anyway.
-    """
-    looped = sequential_vmap(cpu_call or call)
-    return jax.jit(
-        lambda *args: lax.platform_dependent(*lax.stop_gradient(args), cpu=looped, default=call)
-    )
+    """Cut derivatives off a solver call."""
+    chosen = partial(lax.platform_dependent, cpu=cpu_call, default=call) if cpu_call else call
+    return jax.jit(lambda *args: chosen(*lax.stop_gradient(args)))
 
 
 def _finite(A: Array) -> Array:
@@ -51,11 +45,14 @@ def _qr_solver(call: Callable[[Array], PyTree]) -> Callable[..., PyTree]:
         if A.dtype == jnp.float32 or min(A.shape) < _LEAST_STEPS_TO_UNDERFLOW:
             return found
 
+        failed = jnp.isnan(jax.tree.leaves(found)[-1][-1, -1])
+
         def again() -> PyTree:
             places = jnp.arange(A.size, dtype=A.dtype).reshape(A.shape)
-            return call(A + 2 * epsilon(A) * (places * 0.618 % 1 * places % 1) * A)
+            apart = A + 2 * epsilon(A) * (places * 0.618 % 1 * places % 1) * A
+            return call(jnp.where(failed, apart, A))
 
-        return lax.cond(jnp.isnan(jax.tree.leaves(found)[-1][-1, -1]), again, lambda: found)
+        return lax.cond(any_in_batch(failed), again, lambda: found)
 
     return _solver(call, on_a_cpu)
 
