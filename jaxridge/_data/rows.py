@@ -190,18 +190,33 @@ def centred(table: Rows, weights: Array | None, enabled: bool = True) -> tuple[A
     return rows.whole(), centre
 
 
+def _pivot(weights: Array | None) -> Array | int:
+    """The row that gives way to the constant. An absent one must keep a direction of its own."""
+    return 0 if weights is None else jnp.argmax(weights)
+
+
 def _reflect(weights: Array | None, rows: Array) -> Array:
-    """Swap the constant direction, times the weights' square roots, with minus the first axis."""
+    """Swap the constant direction, times the weights' square roots, with minus the pivot's axis."""
     root = jnp.ones(len(rows), rows.dtype) if weights is None else jnp.sqrt(weights)
-    normal = (root / jnp.sqrt((root**2).sum())).at[0].add(1)
-    return rows - (normal / normal[0])[:, None] * matmul(normal, rows)[None]
+    normal = (root / jnp.sqrt((root**2).sum())).at[_pivot(weights)].add(1)
+    return rows - (normal / normal[_pivot(weights)])[:, None] * matmul(normal, rows)[None]
 
 
 def without_constant(rows: Array, weights: Array | None) -> Array:
     """n − 1 orthonormal combinations of the rows, which hold nothing of their mean."""
-    return _reflect(weights, rows)[1:]
+    rows = _reflect(weights, rows)
+    if weights is None:
+        return rows[1:]
+    return jnp.where(_is_pivot(weights)[1:], rows[:1], rows[1:])
 
 
 def with_constant(combinations: Array, weights: Array | None) -> Array:
     """Undoes `without_constant`, for rows without a mean."""
-    return _reflect(weights, jnp.pad(combinations, ((1, 0), (0, 0))))
+    rows = jnp.pad(combinations, ((1, 0), (0, 0)))
+    if weights is not None:
+        rows = jnp.where(_is_pivot(weights), 0, rows.at[0].set(rows[_pivot(weights)]))
+    return _reflect(weights, rows)
+
+
+def _is_pivot(weights: Array) -> Array:
+    return jax.nn.one_hot(_pivot(weights), len(weights), dtype=bool)[:, None]

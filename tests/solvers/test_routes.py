@@ -22,8 +22,6 @@ def route_of(design):
 @pytest.mark.parametrize("route", [Route.GRAM, Route.DOUBLE_GRAM, Route.SVD], ids=lambda x: x.name)
 def test_a_basis_makes_the_problem_diagonal(route, kind):
     X, _, options = problem(kind)
-    # An absent first row would hide a null direction from GRAM, which would then decline.
-    options["weights"] = np.roll(options["weights"], 1)
     with forced((route,)):
         design = ridge.factor(X, **options)
     basis, w = jax.tree.map(lambda x: np.asarray(x, float), design.basis), options["weights"]
