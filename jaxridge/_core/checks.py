@@ -85,7 +85,7 @@ def require_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def _named_arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _named_arrays(name: str, value: PyTree) -> Iterator[tuple[str, AnyArray]]:
     if hasattr(value, "checked_inputs"):
         for inner_name, inner in value.checked_inputs().items():
             yield from _named_arrays(inner_name or name, inner)

@@ -4,13 +4,13 @@ import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p, jit_p
 
 from jaxridge._core.types import PyTree
@@ -36,7 +36,7 @@ class _Form:
         return isinstance(other, _Form) and self.operations == other.operations
 
 
-_forms: WeakKeyDictionary[Any, _Form] = WeakKeyDictionary()
+_forms: WeakKeyDictionary[Jaxpr | ClosedJaxpr, _Form] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Program:
     """Equal programs have the same values and derivatives, given the same `consts`."""
 
     operations: Hashable
-    out: Any = field(compare=False)
+    out: PyTree = field(compare=False)
     inputs: list = field(compare=False)
     steps: list = field(compare=False)
     outputs: list = field(compare=False)
 
-    def __call__(self, consts: Sequence, *args: PyTree) -> Any:
+    def __call__(self, consts: Sequence, *args: PyTree) -> PyTree:
         leaves, remaining = jax.tree.leaves(args), iter(consts)
         own = [next(remaining) for _ in range(len(self.inputs) - len(leaves))]
         known = dict(zip(self.inputs, own + leaves, strict=True))
@@ -57,12 +57,12 @@ class Program:
         return jax.tree.unflatten(jax.tree.structure(self.out), results)
 
 
-def trace_program(fn: Callable[..., Any], *args: PyTree) -> tuple[Program, list]:
+def trace_program(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, list]:
     """`fn` as it is now, and the arrays it closes over: `fn(*args) == program(consts, *args)`."""
     leaves, structure = jax.tree.flatten(args)
 
     # JAX always traces a fresh function, so one that reads a changed variable is not stale.
-    def fresh(*leaves: Any) -> Any:
+    def fresh(*leaves: Array) -> PyTree:
         return fn(*jax.tree.unflatten(structure, leaves))
 
     traced, out = jax.make_jaxpr(fresh, return_shape=True)(*leaves)
@@ -109,7 +109,7 @@ def _with_arrays_from(consts: Iterator) -> Callable[[JaxprEqn, list], list]:
     return run
 
 
-def _form(jaxpr: Any, rules: tuple) -> _Form:
+def _form(jaxpr: Jaxpr | ClosedJaxpr, rules: tuple) -> _Form:
     """`rules` are the custom derivatives that `jaxpr` is part of."""
     if rules:
         return _read_form(jaxpr, rules)
@@ -118,11 +118,11 @@ def _form(jaxpr: Any, rules: tuple) -> _Form:
     return form
 
 
-def _read_form(closed: Any, rules: tuple) -> _Form:
+def _read_form(closed: Jaxpr | ClosedJaxpr, rules: tuple) -> _Form:
     jaxpr, arrays = getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
-    numbers = dict[Any, int]()
+    numbers = dict[Var, int]()
 
-    def name(x: Any) -> Hashable:
+    def name(x: Var | Literal) -> Hashable:
         if isinstance(x, Literal):
             return x.aval, _contents(x.val)
         return numbers.setdefault(x, len(numbers))
@@ -146,7 +146,7 @@ def _read_form(closed: Any, rules: tuple) -> _Form:
     return _Form(operations, hash(operations), tuple(arrays))
 
 
-def _parameter(value: Any, rules: tuple) -> Hashable:
+def _parameter(value: object, rules: tuple) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
         # Arrays inside a loop or a rule cannot be replaced, so they count by value.
         form = _form(value, rules)
@@ -156,7 +156,7 @@ def _parameter(value: Any, rules: tuple) -> Hashable:
     return value if isinstance(value, Hashable) else object()
 
 
-def _contents(array: Any) -> Hashable:
+def _contents(array: object) -> Hashable:
     if isinstance(array, jax.core.Tracer):
         return object()
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -185,7 +185,7 @@ def _custom_call(step: JaxprEqn, rules: tuple) -> Hashable:
 def _derivative(step: JaxprEqn) -> ClosedJaxpr:
     fixed = step.params["num_consts"]
 
-    def differentiate(*inputs: Any) -> Any:
+    def differentiate(*inputs: Array) -> PyTree:
         moving = {
             i: x
             for i, x in enumerate(inputs)

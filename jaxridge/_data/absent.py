@@ -90,7 +90,7 @@ def may_have_absent_rows(inputs: Inputs) -> bool:
     return not (readable and np.asarray(weights).all())
 
 
-def map_rows(fn: Callable[[str, Any], Any], inputs: Inputs) -> Inputs:
+def map_rows(fn: Callable[[str, PyTree], AnyArray], inputs: Inputs) -> Inputs:
     """Apply `fn` to the name and values of each of a call's inputs that has one entry per row."""
     changed: Inputs = {}
     for name in ("X", "y", "mean"):
@@ -139,7 +139,7 @@ def remember_rows(result: PyTree, inputs: Inputs) -> PyTree:
     def is_problem(node: object) -> bool:
         return isinstance(node, type(problem))
 
-    def remember(node: Any) -> Any:
+    def remember(node: PyTree) -> PyTree:
         if not is_problem(node):
             return node
         return replace(node, X=node.X._replace(given=problem.X.unaltered()))

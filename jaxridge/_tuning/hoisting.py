@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxridge._core.program import evaluate, run_step
@@ -108,7 +108,7 @@ def _unwrapped(values: Sequence) -> list:
     return [x.value if isinstance(x, _Varying) else x for x in values]
 
 
-def _call(closed: Any, inputs: Sequence, scope: _Scope) -> list:
+def _call(closed: Jaxpr | ClosedJaxpr, inputs: Sequence, scope: _Scope) -> list:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = [*getattr(closed, "consts", ()), *inputs]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
@@ -118,7 +118,7 @@ def _call(closed: Any, inputs: Sequence, scope: _Scope) -> list:
 class _Body:
     """A jaxpr, rewritten so that each of its steps is fixed or varies as a whole."""
 
-    def __init__(self, closed: Any, varies: Sequence[bool], scope: _Scope) -> None:
+    def __init__(self, closed: Jaxpr | ClosedJaxpr, varies: Sequence[bool], scope: _Scope) -> None:
         def rewritten(*inputs: PyTree) -> list:
             marked = [_Varying(x) if flag else x for x, flag in zip(inputs, varies, strict=True)]
             return _unwrapped(_call(closed, marked, scope))

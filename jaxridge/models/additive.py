@@ -46,7 +46,9 @@ class _InBasis:
     density: Any
     edges: Edges  # of the panels that resolved the model when it was made
 
-    def _fill(self, f: Function, basis: Function, density: Any, **scalars: ArrayLike) -> None:
+    def _fill(
+        self, f: Function, basis: Function, density: Law | None, **scalars: ArrayLike
+    ) -> None:
         density = Uniform() if density is None else density
         values = read_parameters(**scalars)
         for name, value in values.items():
@@ -57,7 +59,7 @@ class _InBasis:
         # Now, since the model may be traced when it is used. Any fault is reported then.
         for given in (dict(f=self.f), {}) if edges else ():
             with suppress(Exception):
-                rule = resolve(density, edges, basis=self._scaled_basis(), **given)
+                rule = resolve(self.density, edges, basis=self._scaled_basis(), **given)
                 if not is_traced(rule.error) and rule.converged():
                     set_fields(self, edges=rule.edges)
                     return
@@ -111,7 +113,9 @@ class _InBasis:
         xi = self.density.sample(own_key, require_count("n", n))
         return self.features(xi), self.f(xi), noise_key
 
-    def _nodes(self, support: Any, density: Any) -> tuple[Array, Array, Array]:
+    def _nodes(
+        self, support: tuple[ArrayLike, ArrayLike] | None, density: Law | None
+    ) -> tuple[Array, Array, Array]:
         if support is not None and density is not None:
             raise ValueError("give support or density, not both")
         if support is not None:

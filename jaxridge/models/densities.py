@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ _SAMPLING_CELLS = 2**14
 _SAMPLING_ERROR = 2e-4
 
 
-def as_pytree_function(name: str, fn: Any) -> Callable[..., Array]:
+def as_pytree_function(name: str, fn: Callable[..., Array]) -> Callable[..., Array]:
     """A callable that is a pytree already keeps its parameters as leaves."""
     if not callable(fn):
         raise ValueError(f"{name} must be a function, not {type(fn).__name__}")

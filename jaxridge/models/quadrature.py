@@ -1,10 +1,11 @@
 """Composite Gauss–Legendre rules, whose panels are halved until a finer rule agrees with them."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -47,16 +48,16 @@ class Rule(NamedTuple):
     nodes: Array
     weights: Array
     values: list[Array]
-    error: Any
+    error: AnyArray | float
 
-    def converged(self) -> Any:
+    def converged(self) -> AnyArray | bool:
         return self.error <= _WORST_ERROR
 
     def checked(self, what: str) -> "Rule":
         """Raise unless the rule has converged, or under a trace make its weights NaN."""
         if is_traced(self.error):
             return self._replace(weights=_spoil(self.weights, self.error))
-        if np.isnan(self.error):
+        if math.isnan(self.error):
             raise ValueError(
                 f"{what} is not finite on the support, or the density is negative or all zero"
             )
@@ -88,8 +89,8 @@ def normalised(mass: Array, density: Array) -> Array:
 
 
 def standardise(
-    values: Any, at_nodes: Any, weights: Any, least: float = 0, xp: ModuleType = jnp
-) -> Any:
+    values: AnyArray, at_nodes: AnyArray, weights: AnyArray, least: float = 0, xp: ModuleType = jnp
+) -> Array:
     """`values` less their mean, over their deviation or `least` times the mean, in any units."""
     values, at_nodes = values.astype(weights.dtype), at_nodes.astype(weights.dtype)
     first, weights = at_nodes[xp.argmax(weights)][None], weights[:, None]
@@ -103,18 +104,18 @@ def standardise(
     return ((values - first) / unit - mean) / xp.sqrt(xp.where(varies, variance, 1))
 
 
-def _tolerance(x: Array) -> float:
+def _tolerance(x: AnyArray) -> float:
     return 4e-6 if x.dtype == jnp.float32 else 1e-11
 
 
 class _Errors(NamedTuple):
-    total: Any
-    by_panel: Any
+    total: AnyArray
+    by_panel: AnyArray
     # What the outermost nodes hold, and so about what lies beyond them.
-    tail: Any
+    tail: AnyArray
 
 
-def _own_rule(nodes: Any, weights: Any, values: Any, xp: ModuleType) -> tuple:
+def _own_rule(nodes: AnyArray, weights: AnyArray, values: AnyArray, xp: ModuleType) -> tuple:
     """Without the nodes that only check it. Where there is no weight, values do not count."""
     nodes, own, values = (
         x.reshape(*weights.shape, *x.shape[1:])[:, :NODES].reshape(-1, *x.shape[1:])
@@ -123,7 +124,9 @@ def _own_rule(nodes: Any, weights: Any, values: Any, xp: ModuleType) -> tuple:
     return nodes, own, xp.where((own != 0).reshape(-1, *[1] * (values.ndim - 1)), values, 0)
 
 
-def _errors(nodes: Any, weights: Any, values: Any, bounded: bool, xp: ModuleType) -> _Errors:
+def _errors(
+    nodes: AnyArray, weights: AnyArray, values: AnyArray, bounded: bool, xp: ModuleType
+) -> _Errors:
     """Of the panels' own rule, in the mass and in each column's first two moments."""
     flat, columns = weights.ravel(), values.reshape(weights.size, -1)
     # Rounding is all that varies in a constant, and no rule resolves it.
@@ -232,7 +235,7 @@ def _refined(
     # Without values to go by, a basis of p terms is taken to oscillate up to p times.
     split = np.full(len(widths), is_traced(errors[0]) and 2 * len(widths) < columns)
     for total, by_panel, tail in known:
-        if np.isnan(total):
+        if math.isnan(total):
             # A narrow density may have fallen between all the nodes.
             split |= not is_traced(weights) and np.isnan(np.asarray(weights)).all()
         elif total - tail > tolerance:
