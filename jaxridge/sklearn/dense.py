@@ -245,9 +245,12 @@ def _score_and_refit(
     """Flat λ -> `(L, q)`, and `(lam, per_target=)` -> the fit. They share what they can."""
     if plan is None or plan.leaves_one_out:
         design = keeping_rows(factored(problem), problem)
+        # Coefficients from a float32 basis would be a digit short of scikit-learn's.
+        anew = problem.dtype == FLOAT32 and not (per_target or problem.is_kernel)
+        refit = partial(fit_source, problem, y) if anew else partial(_refit, design, y)
         if lams is not None and worth_screening(design, y, lams):
-            return partial(screened_loo_score, design, y, per_target), partial(_refit, design, y)
-        return partial(loo_score, design, y), partial(_refit, design, y)
+            return partial(screened_loo_score, design, y, per_target), refit
+        return partial(loo_score, design, y), refit
     (n, p), total = problem.shape, problem.total_weight()
     if lams is not None and suits_tridiagonal(problem, y, plan, lams):
         return partial(grid_errors, problem, y, plan, total=total), partial(fit_source, problem, y)

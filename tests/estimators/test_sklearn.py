@@ -283,3 +283,15 @@ def test_sparse_rows_of_high_leverage_are_left_out_as_by_refits(fit_intercept, m
             coef = Vt.T * gain @ U.T @ (others[:, None] ** 0.5 * t)
             expected = weights[row] * (t[row] - x[row] @ coef) ** 2
             np.testing.assert_allclose(model.cv_results_[row, :, place], expected, 1e-6)
+
+
+@pytest.mark.slow
+def test_float32_coefficients_near_alpha_zero_keep_their_last_digits():
+    rng = np.random.default_rng(0)
+    rows, coef = (
+        rng.normal(size=(100, 50)).astype("float32"),
+        np.r_[np.full(10, 60.0), np.zeros(40)],
+    )
+    targets = (rows @ coef + 10).astype("float32")
+    found = RidgeCV([1e-16]).fit(rows, targets).coef_
+    np.testing.assert_allclose(found, coef, rtol=0, atol=8e-6)
