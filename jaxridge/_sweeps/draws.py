@@ -176,7 +176,9 @@ def visit_spectra(
 
         draw = make_draw({**shared, **inputs[0]}, job)
         if plan.wide:
-            return by_grams(draw, plan, itemsize, read)
+            dtype = draw.problem.dtype
+            least = jnp.zeros((), dtype) if inputs[1] is None else inputs[1]["lam"].min()
+            return by_grams(draw, plan, itemsize, read, lambda p: least * job.strength(p, dtype))
         draw = with_test_triangle(draw, shared)
         if plan.along_rows is not None:
             return by_row_updates(draw, plan, itemsize, read)

@@ -151,3 +151,24 @@ def test_a_hundred_thousand_columns(dtype):
             np.testing.assert_allclose(
                 found, bias2 + variance + 0.1, rtol=1e-4 if dtype is np.float32 else 1e-9
             )
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("lam", [0, 1e-8])
+def test_a_steep_spectrum_with_many_columns(lam, dtype, routes):
+    routes.force("grams")
+    for exponent in (1, 2, 3, 4, 5):
+        variances, coef = np.arange(1.0, 401) ** -exponent, np.ones(400)
+        X = (np.random.default_rng(0).normal(size=(1, 50, 400)) * variances**0.5).astype(dtype)
+        test, mean = ridge.models.Linear(coef, cov_x=variances).moments(), (X @ coef).astype(dtype)
+        given = dict(ps=[400], noise_var=1.0, test=test, intercept="none")
+        found = ridge.error_grid(X, mean, [lam], **given)
+        U, s, Vt = np.linalg.svd(X[0].astype(float), full_matrices=False)
+        gains = s / (s**2 + 50 * lam)
+        expected = (
+            gains**2 @ Vt**2 @ variances,
+            (gains * (mean[0] @ U) @ Vt - coef) ** 2 @ variances,
+        )
+        tolerance = 1e-7 if dtype is np.float64 else 1e-3
+        np.testing.assert_allclose(np.ravel([found.variance, found.bias2]), expected, tolerance)
+    assert "grams" in routes.taken

@@ -33,9 +33,10 @@ from jaxridge._sweeps.kernels.sizes import factors_of
 from jaxridge._sweeps.kernels.spectrum import point_targets
 from jaxridge._sweeps.kernels.triangle import Draw, Factors, Triangle, over_counts, rotate
 
-# The largest condition of K that leaves enough digits, by the size of the data's type. The sums
-# are taken in float64 for both.
+# The largest condition of K + λ that leaves enough digits, by the size of the data's type. The
+# sums are taken in float64 for both. G may lose a few more, as its bound is a worst case.
 _CONDITION = {4: 1e10, 8: 1e8}
+_MOST_LIFT = {4: 1e-5, 8: 1e-8}
 # Columns are summed in blocks, which on a CPU stay in cache.
 _LEAST_WIDTH, _WIDEST_ON_A_CPU = 32, 512
 
@@ -112,8 +113,12 @@ def _from_sums(
     rows: Triangle,
     intercept: str,
     size: int,
+    least_lam: Array,
 ) -> tuple[Factors, Array]:
-    """`rows.X` combines the leading rows of `wide` into centred ones. Also whether to trust it."""
+    """`rows.X` combines the leading rows of `wide` into centred ones.
+
+    Also whether to trust it from `least_lam` up.
+    """
     C, n, m = rows.X, rows.X.shape[1], len(rows.X)
     K = matmul(C, sums.kernel[:n, :n])
     squares, U = lapack.eigh(matmul(K, C.T))
@@ -124,7 +129,8 @@ def _from_sums(
     # Centring the sums cancels what the rows share, so they set the scale too.
     scale = jnp.maximum(squares[0], jnp.diagonal(sums.kernel[:n, :n]).mean() / m)
     least = jnp.maximum(scale / _CONDITION[size], smallest_safe_square(K))
-    trusted = ((squares > least) | ~alive).all() & jnp.isfinite(scale) & wide.sound
+    trusted = ((squares + least_lam > least) | ~alive).all() & jnp.isfinite(scale) & wide.sound
+    squares = jnp.maximum(squares, least * epsilon(K) ** 0.5)
     inverse, U = jnp.where(alive, lax.rsqrt(squares), 0), jnp.where(alive[None], U, 0)
     along = matmul(U.T, rows.y)
     unreached = ((rows.y - matmul(U, along)) ** 2).sum(0)
@@ -137,7 +143,11 @@ def _from_sums(
     points = _point_rows(
         matmul(sums.points[:, :n], C.T), matmul(K, rows.centre_x.sum(0)), intercept
     )
-    tested = matmul(jnp.concatenate([points, root]), U) * (inverse**2)[None]
+    tested = matmul(jnp.concatenate([points, root]), U)
+    # Under a steep spectrum G is far worse conditioned than K, and the lift passes for variance.
+    gains = jnp.where(alive, (least / (squares + least_lam)) ** 2, 0)
+    trusted &= lift * gains.sum() <= _MOST_LIFT[size] * matmul((tested**2).sum(0), gains)
+    tested *= (inverse**2)[None]
     factors = Factors(alive.astype(U.dtype), inverse, along, unreached, tested, U, targets, rest)
     return factors, trusted & jnp.isfinite(root[-1, -1])
 
@@ -160,9 +170,16 @@ def _from_rows(wide: Wide, p: Array, rows: Triangle, problem: Problem) -> Factor
 
 
 def by_grams(
-    draw: Draw, plan: Plan, itemsize: int, visit: Callable[[Factors, Triangle, Root, Array], PyTree]
+    draw: Draw,
+    plan: Plan,
+    itemsize: int,
+    visit: Callable[[Factors, Triangle, Root, Array], PyTree],
+    least_lam: Callable[[Array], Array],
 ) -> tuple[PyTree, Array]:
-    """Stack `visit(factors, triangle, test rows, p)` over the plan's n and sizes, and any doubt."""
+    """Stack `visit(factors, triangle, test rows, p)` over the plan's n and sizes, and any doubt.
+
+    `least_lam(p)` bounds the λ at which the factors will be read.
+    """
     wide, intercept, sizes = Wide.of(draw), draw.problem.intercept, np.array(plan.sizes, np.int32)
     P = plan.columns
     width = min(P, max(_LEAST_WIDTH, -(-P // len(sizes))))
@@ -190,7 +207,9 @@ def by_grams(
             if sums is None or products is None:
                 factors, trusted = _from_rows(wide, p, rows, draw.problem), jnp.asarray(True)
             else:
-                factors, trusted = _from_sums(wide, sums, products, rows, intercept, itemsize)
+                factors, trusted = _from_sums(
+                    wide, sums, products, rows, intercept, itemsize, least_lam(p)
+                )
             assert factors.targets is not None and factors.rest is not None
             points = point_targets(rows, draw.test.centre_y, intercept)
             y, units = jnp.concatenate([points, factors.targets]), rows.units.y
