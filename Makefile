@@ -36,13 +36,13 @@ gpu:
 		tests/sweeps/test_sweep.py -m "not slow"; \
 	status=$$?; PYTHONPATH=. timeout 220 $(PYTHON) bench/gpu.py && exit $$status
 
-# Needs no GPU, but 4 GB of packages.
+# Needs no GPU, but 4 GB of packages. Its JAX is the one that GPU images ship.
 gpu-compile: .venv-cuda/installed
-	JAX_PLATFORMS=cpu .venv-cuda/bin/python bench/gpu_compile.py
+	JAX_PLATFORMS=cpu PYTHONPATH=. .venv-cuda/bin/python bench/gpu_compile.py
 
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q -e . "jax[cuda13]==0.11.2"
+	.venv-cuda/bin/pip install -q "jax[cuda13]==0.11.2" optax threadpoolctl tqdm
 	touch $@
 
 $(VENV)/installed: pyproject.toml

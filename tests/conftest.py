@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is limited too)
+import scipy.linalg  # noqa: F401  (loads its BLAS, so that it is limited too)
 from threadpoolctl import threadpool_limits
 
 from jaxridge._data import splits as _splits

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
 
-from jaxridge._core.blas import threads_for
 from jaxridge._core.checks import is_traced, poison, require_values, values_are_good
 from jaxridge._core.fallbacks import Deepening
 from jaxridge._core.sharding import on_any_mesh
@@ -84,8 +83,7 @@ def checked[T](
                 weights = weights_of(inputs) if masked else None
                 require_values(**map_rows(lambda _, rows: counted_on_host(rows, weights), arrays))
 
-            with threads_for(getattr(inputs.get("X"), "shape", ())):
-                result, good = compiled(inputs | {"masked": masked}, diagnose)
+            result, good = compiled(inputs | {"masked": masked}, diagnose)
             if not (isinstance(good, Tracer) or good or is_traced(arrays)):
                 raise ValueError(undefined or "the input is too large for its precision")
             return result

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -11,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxridge._core.blas import one_thread
 from jaxridge._core.branching import tied_to
 from jaxridge._core.checks import cast, is_eager, require_axes, require_values
 from jaxridge._core.host import on_cpu
@@ -238,10 +236,7 @@ def read_grid(
     if not eager and plan.cost() * draws < _LONG_TRACED_JOB:
         plan = plan.in_one_stage()
     if "test" in shared and not plan.wide:
-        # Woken BLAS threads would go on spinning while the draws run.
-        with one_thread() if eager else nullcontext():
-            triangle = _as_triangle(lax.stop_gradient(shared["test"]), max(ps))
-            shared["triangle"] = jax.block_until_ready(triangle) if eager else triangle
+        shared["triangle"] = _as_triangle(lax.stop_gradient(shared["test"]), max(ps))
     result = plan.spectrum_numbers() if lams is NO_LAMS else 5 * count * q
     mesh, stored = source.choose_mesh(eager), 2 * numbers_per_draw(own) + plan.spectra * result
     schedule = make_schedule(draws, plan, stored, dtype, batch_size, mesh, eager)

@@ -211,7 +211,7 @@ def sweep_chunks(
     run, starts, threads = grid.runner(find_cells), grid.starts, grid.schedule.threads
 
     def chunks() -> Iterator[Chunk]:
-        # Nothing runs ahead, so BLAS has its threads back whenever the caller's code runs.
+        # Nothing runs ahead, so no thread is left working while the caller's code runs.
         for i in range(0, len(starts), threads):
             yield from list(run(starts[i : i + threads]))
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 from sklearn.utils import assert_all_finite
 
-from jaxridge._core.blas import threads_for
 from jaxridge._core.checks import FLOAT32, poison
 from jaxridge._core.fallbacks import DEEPEST, compiles
 from jaxridge._core.host import aligned
@@ -154,7 +153,7 @@ class Dense:
             if not self.is_padded or problem.shape[1] > _MOST_COLUMNS_FOR_SVD:
                 routes += (Route.DOUBLE_GRAM if single else Route.GRAM,)
             routes += (Route.SVD,)
-        with jax.enable_x64(not single), threads_for(problem.shape), forced(routes):
+        with jax.enable_x64(not single), forced(routes):
             yield
 
     def _lams(self, alphas: np.ndarray) -> np.ndarray:

@@ -70,26 +70,3 @@ actual = jax.vmap(scores)(jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
 jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
-
-
-def test_blas_gets_its_threads_back_from_whichever_thread_ends_last():
-    script = """
-from concurrent.futures import ThreadPoolExecutor
-import scipy.linalg
-from threadpoolctl import threadpool_info, threadpool_limits
-from jaxridge._core.blas import one_thread
-
-def threads():
-    return [pool["num_threads"] for pool in threadpool_info()]
-
-with ThreadPoolExecutor(1) as starter:
-    starter.submit(threadpool_limits, 2).result()
-before, first, second = threads(), one_thread(), one_thread()
-with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
-    one.submit(first.__enter__).result()
-    other.submit(second.__enter__).result()
-    one.submit(first.__exit__, None, None, None).result()
-    other.submit(second.__exit__, None, None, None).result()
-    assert threads() == before
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)

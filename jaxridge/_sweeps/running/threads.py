@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxridge._core.blas import one_thread
 from jaxridge._core.host import aligned_empty, on_cpu
 from jaxridge._core.types import PyTree
 
@@ -28,17 +27,16 @@ def in_threads[T](work: Callable[[int], T], starts: range, threads: int) -> Iter
             return jax.block_until_ready(work(start))
 
     pending = deque[Future[T]]()
-    with one_thread():
-        pool = ThreadPoolExecutor(threads)
-        try:
-            for start in starts:
-                pending.append(pool.submit(in_thread, start))
-                if len(pending) > threads:
-                    yield pending.popleft().result()
-            while pending:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for start in starts:
+            pending.append(pool.submit(in_thread, start))
+            if len(pending) > threads:
                 yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def with_progress[T](
