@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,6 +23,7 @@ from jaxridge._data.stream import row_products
 from jaxridge._data.subsets import subset
 from jaxridge._linalg import lapack
 from jaxridge._linalg.arrays import pad_to, sqrt_or_none, weigh
+from jaxridge._linalg.chunks import map_chunks
 from jaxridge._linalg.double import in_double
 from jaxridge._linalg.lazy_rule import rule_of, with_rule
 from jaxridge._linalg.products import matmul
@@ -29,6 +31,7 @@ from jaxridge._linalg.svd import smallest_safe_square
 from jaxridge._solvers.dual import reduced_kernel
 
 _LEAST_ROWS = 256
+_NUMBERS_AT_ONCE = 2**25
 
 
 def suits_tridiagonal(problem: Problem, y: Rows, plan: FoldPlan, lam: Array) -> bool:
@@ -90,7 +93,9 @@ def _errors(
         trusted = definite[-1] & (size > smallest_safe_square(a)) & (train.total_weight() > 0)
         return weigh(test.weights, misses**2).sum(0), test.total_weight(), trusted
 
-    sums, weights, trusted = lax.map(one, (plan.train, plan.test))
+    # LAPACK gives each matrix of a batch one core.
+    at_once = _NUMBERS_AT_ONCE // problem.X.values.size
+    sums, weights, trusted = map_chunks(jax.vmap(one), (plan.train, plan.test), at_once)
     return sums.sum(0) / weights.sum(), trusted.all()
 
 
