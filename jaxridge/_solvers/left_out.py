@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxridge._core.branching import fall_back
+from jaxridge._data.penalty import Penalty
 from jaxridge._linalg.arrays import weigh
 from jaxridge._linalg.autodiff import blend, graft
 from jaxridge._linalg.products import matmul
@@ -20,6 +21,35 @@ def _at_rows(directions: Array, x: Array) -> Array:
     """`(n, k)` times `(L, k, q)` as `(L, q, n)`, the layout in which XLA multiplies fastest."""
     count, k, q = x.shape
     return matmul(x.mT.reshape(-1, k), directions.T).reshape(count, q, -1)
+
+
+class _Fitted(NamedTuple):
+    targets: Array
+    residuals: Array
+    coef: Array
+
+
+def _plain_product(
+    u: _Fitted, v: _Fitted, rows: Array, weights: Array | None, a: Array, penalty: Penalty
+) -> Array:
+    """⟨u, v⟩ = uᵀW T v for each pair of targets, as the bilinear form of the ridge objective."""
+    strains = matmul(penalty.apply(u.coef).T, penalty.apply(v.coef))
+    return matmul(u.residuals.T, weigh(weights, v.residuals)) + a * strains
+
+
+_product = jax.custom_jvp(_plain_product)
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """It is stationary in both fits, whose own changes would add nothing but rounding."""
+    held = (
+        _Fitted(
+            change.targets, change.targets - matmul(tangents[2], fit.coef), jnp.zeros_like(fit.coef)
+        )
+        for fit, change in zip(primals[:2], tangents, strict=False)
+    )
+    return _product(*primals), jax.jvp(_plain_product, primals, (*held, *tangents[2:]))[1]
 
 
 class LeftOut(NamedTuple):
@@ -79,37 +109,33 @@ class LeftOut(NamedTuple):
         return blend(sharp, lambda a, self: self._smooth_errors(a), a, self)
 
     def _with_high_rows_anew(self, errors: Array, residuals: Array, a: Array) -> Array:
-        """In a form whose derivatives cancel nothing either.
-
-        For a row's unit vector e, let c fit e and t = T e. Its error is ⟨e, y⟩ / ⟨e, e⟩ for the
-        product ⟨e, y⟩ = tᵀW T y + a (Γc)ᵀ Γ coef, which is stationary in both c and coef.
-        """
+        """As ⟨y, e⟩ / ⟨e, e⟩ for a row's unit vector e, whose derivatives cancel nothing."""
         design, y, maps = self.residuals.design, self.residuals.y, self.residuals.design.maps()
-        (n, p), weights, penalty = design.shape, design.weights, design.problem.penalty
+        (n, p), weights = design.shape, design.weights
         # Leverages sum to at most p + 1.
         at = lax.top_k(-self.room, min(n, int((p + 1) / (1 - LEAST_ROOM))))[1]
-        own = jnp.arange(n, dtype=at.dtype)[:, None] == at[None]
+        own = jax.nn.one_hot(at, n, dtype=y.dtype, axis=0)
         shares, rows = lax.stop_gradient(weigh(weights, self.left)[at].T), design.rows
         if design.problem.centres:
             rows = self.given - lax.stop_gradient(self.given[self.typical])[None]
-        d = own.astype(y.dtype) - matmul(rows, matmul(maps.right, shares))
+        d = own - matmul(rows, matmul(maps.right, shares))
         d = without_mean(design, without_mean(design, d))
         along, strain = matmul(maps.weighted.T, d), matmul(maps.penalty, shares)
-        coef = design.pencil(maps, a).between(penalty.apply(maps.right), design.project(y))
+        coef = design.pencil(maps, a).between(maps.right, design.project(y))
 
         @jax.checkpoint
         def anew(one: tuple[Array, ...]) -> Array:
-            a, errors, residuals, coef = one
+            a, errors, *fitted = one
             step = design.pencil(maps, a.reshape(1, 1, 1)).solve(along - a * strain)[0]
-            t, c = d - matmul(maps.left, step), penalty.apply(matmul(maps.right, shares + step))
-            size = ((weigh(weights, t) * t).sum(0) + a * (c * c).sum(0))[None]
-            product = matmul(residuals, weigh(weights, t)) + a * matmul(coef, c)
+            unit = _Fitted(own, d - matmul(maps.left, step), matmul(maps.right, shares + step))
+            given = rows, weights, a, design.problem.penalty
+            size = jnp.diagonal(_product(unit, unit, *given))[None]
+            product = _product(_Fitted._make(x.T for x in fitted), unit, *given)
             wanted = (self.room[at] < LEAST_ROOM)[None] & ((a > 0) | (self.diagonal[:, at] > 0))
             wanted &= size > smallest_safe_square(size) ** 0.5
             return jnp.where(wanted, product / jnp.where(wanted, size, 1), errors)
 
-        by_penalty = (
-            x.mT.reshape(a.size, -1, x.shape[1]) for x in (errors[:, at], residuals, coef)
-        )
+        parts = errors[:, at], jnp.broadcast_to(y, residuals.shape), residuals, coef
+        by_penalty = (x.mT.reshape(a.size, -1, x.shape[1]) for x in parts)
         found = lax.map(anew, (a.ravel(), *by_penalty)).reshape(len(a), -1, len(at)).mT
         return errors.at[:, at].set(found, unique_indices=True)

@@ -214,7 +214,7 @@ def assert_same_gradients(ours, theirs, X, y, weights, gamma, lam):
     found = jax.device_get(ours(*arguments))
     with jax.enable_x64(True):
         expected = jax.device_get(theirs(*map(np.float64, arguments)))
-    for ours, theirs, scale in zip(found, expected, (1, 1, weights), strict=True):
+    for ours, theirs, scale in zip(found, expected, (1, 1, np.maximum(weights, 1)), strict=True):
         assert np.abs((ours - theirs) * scale).max() < 1e-4 * np.abs(theirs * scale).max()
 
 
@@ -235,6 +235,7 @@ def test_gradients_in_the_data_get_past_a_row_of_high_leverage(shape):
         (X, Y), weights = data(shape), np.linspace(0.5, 2, shape[0])
         X[7, 0], weights[7] = value if kind == "X" else 1, value if kind == "w" else 1
         X[:, 3] = X[:, 3] if kind else np.arange(len(X)) == 7
+        weights[0] *= kind != "X"
         assert_same_gradients(ours, theirs, X, Y[:, 0], weights, np.linspace(1, 2, shape[1]), lam)
 
 
