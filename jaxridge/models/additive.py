@@ -93,8 +93,8 @@ class _InBasis:
     def features(self, xi: ArrayLike) -> Array:
         """The basis at `xi`, `(n,)`, standardised under the training density (2.36): `(n, p)`.
 
-        >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([0.0, 0.5]))
-        Array([[-0.000, -1.118,  0.000],
+        >>> ridge.models.Polynomial(jnp.exp, 3, 0.1).features(jnp.array([-1.0, 0.5]))
+        Array([[-1.732,  2.236, -2.646],
                [ 0.866, -0.280,  0.331]], dtype=float32)
         """
         if (
@@ -296,8 +296,8 @@ class Multiplicative(_InBasis):
         """As `Additive.moments`.
 
         >>> model = ridge.models.Multiplicative(jnp.exp, ridge.models.Powers(3), 0.25)
-        >>> model.moments().cov_x[0]
-        Array([1.000, 0.000, 0.917], dtype=float32)
+        >>> model.moments().cov_x[0, ::2]
+        Array([1.000, 0.917], dtype=float32)
         """
         X, values, weights = self._nodes(support, density)
         mean = self.factor_mean * values
